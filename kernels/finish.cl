@@ -63,9 +63,7 @@ static inline Lanes add_splits(__global const float *partials, Share share, long
     return sum;
 }
 
-// Were it outlined, PoCL would give all work-groups the same `sums`.
-static inline __attribute__((always_inline))
-void finish_share(Sink sink, __global const float *partials, Share share, int group, bool reordered, __local Lanes *sums) {
+INLINE void finish_share(Sink sink, __global const float *partials, Share share, int group, bool reordered, __local Lanes *sums) {
     int item = get_local_id(0), teams = GROUP_SIZE / share.team, member = item / teams;
     bool scatters = SCATTERS && reordered;
     for (int round = 0; round < share.rounds; round++) {

@@ -14,7 +14,6 @@
 #define TERMS_PER_BLOCK 128
 #define ABSENT (-1L)
 
-#define INLINE static inline __attribute__((always_inline))
 #define EACH_OF_MINE(index, count) for (int index = get_local_id(0) % ITEMS; index < (count); index += ITEMS)
 #define EACH_ROW(r) _Pragma("unroll") for (int r = 0; r < PATCH_ROWS; r++)
 #if ITEMS > 1

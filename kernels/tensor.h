@@ -1,6 +1,8 @@
 // The stored types of activations and gradients. Half is only a storage type: no driver that matters computes in it.
 // A kernel is given X_TYPE and DY_TYPE, each one of the three names below.
 
+#include "macros.h"
+
 typedef float float32_item;
 typedef ushort float16_item;
 typedef ushort bfloat16_item;
@@ -12,9 +14,6 @@ static inline float load_float16(__global const ushort *items, long index) {
 static inline float load_bfloat16(__global const ushort *items, long index) {
     return as_float((uint)items[index] << 16);
 }
-
-#define JOIN_TOKENS(a, b) a##b
-#define JOIN(a, b) JOIN_TOKENS(a, b)
 
 #define ITEM(type) JOIN(type, _item)
 #define LOAD(type) JOIN(load_, type)

@@ -21,6 +21,7 @@
 #define KEEP_APART(index)
 #endif
 
+#undef INLINE
 #define INLINE WIDE static inline __attribute__((always_inline))
 #define OUTLINE WIDE static __attribute__((noinline))
 #define UNROLL _Pragma("unroll")

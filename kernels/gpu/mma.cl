@@ -22,9 +22,6 @@
 #define STEPS_PER_CHAIN (64 * 16 / (DEPTH * X_PIECES * DY_PIECES))
 #define FIRST_AXIS (3 - AXES)
 
-// A call that was left as one would move the fragments and the shape from registers into memory.
-#define INLINE static inline __attribute__((always_inline))
-
 #if IS(TYPE, float16)
 #define mma mma_f16
 #else

@@ -3,8 +3,6 @@
 
 #include "tensor.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 

@@ -1,8 +1,9 @@
 // Hopper's matrix instructions under plain names. Tests put a twin in plain OpenCL C in this header's place.
 // `//sm90a` hides an instruction until programs.py retargets the PTX; `//entry` moves a directive to the kernel's head.
 
+#include "macros.h"
+
 #define UNROLL _Pragma("unroll")
-#define INLINE static inline __attribute__((always_inline))
 #define TEXT_OF(tokens) #tokens
 #define TEXT(macro) TEXT_OF(macro)
 

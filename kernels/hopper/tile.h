@@ -5,7 +5,6 @@
 // neighbouring taps along the width, and read one box of activations from different rows.
 // A step covers a box of BOX_SAMPLES by BOX_WIDTH by BOX_HEIGHT terms, which local memory holds in that order.
 
-#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define TAPS (KERNEL_DEPTH * KERNEL_HEIGHT * KERNEL_WIDTH)
 #define IN_BLOCKS CEIL_DIV(IN_CHANNELS, 64)
 #define TAP_RUNS CEIL_DIV(KERNEL_WIDTH, CHUNKS)

@@ -2,8 +2,6 @@
 
 // PoCL's compile time grows steeply with the number of barriers.
 #define UNROLL _Pragma("nounroll")
-// It also crashes on a function into which a kernel's local array has been propagated.
-#define INLINE static inline __attribute__((always_inline))
 
 #define warp_uniform(value) (value)
 #define warp_barrier() barrier(CLK_LOCAL_MEM_FENCE)
