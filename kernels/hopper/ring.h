@@ -32,10 +32,9 @@ INLINE void await_lap(__local ulong *mbarrier, uint lap) {
     while (!over);
 }
 
-// Before a thread's first use of a tensor map that another kernel wrote.
+// Before a thread's first use of a tensor map that another kernel wrote. A prefetch after it costs 1 to 2 us.
 INLINE void acquire_map(const __global uchar *map) {
     asm volatile("//sm90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"((ulong)map) : "memory");
-    asm volatile("prefetch.tensormap [%0];" ::"l"((ulong)map) : "memory");
 }
 
 // Once the current stage is drained, starts the copy of a box into it. Box 0 announces the bytes of them all.
