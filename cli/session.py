@@ -13,6 +13,7 @@ from gradw.cli.summary import Summary, tally
 from gradw.engine import job
 from gradw.engine.cases import make_folders, separate_cases
 from gradw.engine.compute import Compute
+from gradw.engine.hdf5.target import Target
 from gradw.engine.model import Model
 from gradw.engine.ranks import Ranks, join
 from gradw.engine.request import Request
@@ -50,6 +51,9 @@ def run(request: Request, flags: Flags) -> int:
         return session.run()
     except Exception as error:
         return failures.report_once(error, ranks)
+    except failures.Signalled:
+        Target.clear_up_all()
+        raise
 
 
 class _Session:

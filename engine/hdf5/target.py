@@ -10,11 +10,12 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Self
 
-from gradw.engine.errors import BusyError, InputError, OutputError
+from gradw.engine.errors import BusyError, GradwError, InputError, OutputError
 from gradw.engine.hdf5.checkpoint import Checkpoint, fingerprint
 from gradw.engine.hdf5.location import printable
 
 _ACCESS_LIST = "system.posix_acl_access"
+_entered: set["Target"] = set()
 
 
 class Target:
@@ -40,6 +41,7 @@ class Target:
         self._lock: int | None = None
 
     def __enter__(self) -> Self:
+        _entered.add(self)
         try:
             with self.writing():
                 if self._real.exists() and not self._real.is_file():
@@ -49,8 +51,11 @@ class Target:
                 self.done = self._records_step()
                 if not self.done:
                     self._check_replaceable()
-        except BaseException:
+        except Exception:
             self.__exit__()
+            raise
+        except BaseException:
+            self._clear_up()
             raise
         return self
 
@@ -59,8 +64,14 @@ class Target:
             for leftover in (self.draft, self._lock_path):
                 with suppress(OSError):
                     leftover.unlink()
-            os.close(self._lock)
-            self._lock = None
+            self._release()
+        _entered.discard(self)
+
+    @staticmethod
+    def clear_up_all() -> None:
+        """After a signal, which may have cut short the entering or the leaving itself."""
+        for target in list(_entered):
+            target._clear_up()
 
     def refuse_inputs(self, inputs: Iterable[Path]) -> None:
         """Refuses to replace any of these files, under whatever name."""
@@ -116,6 +127,18 @@ class Target:
             finally:
                 if self._lock is None:
                     os.close(lock)
+
+    def _release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            os.close(lock)
+
+    def _clear_up(self) -> None:
+        """From any state. It locks anew, since the names are another run's once the lock file is gone."""
+        self._release()
+        with suppress(OSError, GradwError):
+            self._acquire()
+        self.__exit__()
 
     def _try_lock(self, descriptor: int, kind: int) -> None:
         try:

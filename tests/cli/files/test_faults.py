@@ -1,5 +1,6 @@
 """Killed processes, full disks and rival runs never cost a step."""
 
+import itertools
 import json
 import os
 import random
@@ -18,6 +19,7 @@ import h5py
 import pytest
 
 from gradw.engine import job
+from gradw.engine.hdf5.target import Target
 from tests.cli.files.counting import FLAGS, steps_taken, write_layer
 from tests.cli.files.processes import FULL, Running, gradw, limit, obey_permissions
 
@@ -91,6 +93,29 @@ def test_a_stopped_step_cleans_up(number):
         assert ended.code in (0, -number) and ended.err in ("", f"gradw: stopped by {number.name}\n")
         stopped += bool(ended.err)
     assert stopped
+
+
+def signal_at_line(number):
+    """Of those that run in taking or leaving the target, counted from 0."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == number:
+            signal.raise_signal(signal.SIGTERM)
+        return trace
+
+    traced = {method.__code__ for method in (Target.__enter__, Target._acquire, Target.__exit__)}
+    sys.settrace(lambda frame, *_: trace if frame.f_code in traced else None)
+
+
+def test_a_signal_at_any_line_of_locking_or_unlocking_leaves_nothing():
+    write_layer("model.h5")
+    for number in itertools.count():
+        ended = Running(IN_PLACE, prepare=partial(signal_at_line, number)).wait()
+        assert files() == {"model.h5"}, number
+        if ended.code != -signal.SIGTERM:
+            break
+    assert ended.code == 0 and number > 20
 
 
 def signal_in_a_finalizer():
