@@ -4,11 +4,13 @@ import re
 import resource
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import h5py
 import numpy as np
 import pytest
 
+from gradw.kernels.runtime import Device
 from tests.cli import support
 from tests.cli.files.processes import gradw, hide_module, limit, obey_permissions, started_afresh
 from tests.cli.support import assert_same, read, refused
@@ -164,6 +166,20 @@ def test_a_tiny_file_that_declares_a_huge_tensor_is_refused_within_a_gigabyte(sh
     # OpenBLAS reserves address space for each core.
     ended = started_afresh("fc", "huge.h5", *STEP, code=2, env={"OPENBLAS_NUM_THREADS": 1}, prepare=capped)
     assert "huge.h5:/activations" in ended.err and cause in ended.err
+
+
+@pytest.mark.parametrize("kernel", [[], ["--kernel", "tiled"]], ids=["chosen", "portable"])
+def test_text_from_a_file_never_reaches_kernel_source(kernel, monkeypatch):
+    def sources_for(name):
+        layer = {"activations": X, "gradients": DY, "weights": WEIGHTS, "bias": BIAS}
+        support.write(f"{name}.h5", name, {"kind": "fc", "layout": "nc", name: name}, **layer)
+        with patch.object(Device, "shared_kernel", autospec=True, side_effect=Device.shared_kernel) as asked:
+            flags = ["--lr=1", "--input-grad=dx.h5", "--step-id", name, "-o", "out.h5", "--force"]
+            support.gradw(["step", f"{name}.h5", *flags, *kernel])
+        return [call.args[1:] for call in asked.call_args_list]
+
+    monkeypatch.delenv("GRADW_DEVICE", raising=False)
+    assert sources_for('"\n#error from a file\n') == sources_for("plain") != []
 
 
 def test_text_from_a_file_cannot_drive_the_terminal():
