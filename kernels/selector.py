@@ -37,6 +37,7 @@ FAMILIES: dict[str, Family] = {
     "wgmma": _only_on("GPU", "hopper.wgmma"),
     "depthwise": _only_on("GPU", "gpu.depthwise"),
     "gathered": _only_on("GPU", "gpu.gathered"),
+    "direct": _only_on("GPU", "gpu.direct"),
     "mma": _only_on("GPU", "gpu.mma"),
     "tiled": tiled.plans,
 }

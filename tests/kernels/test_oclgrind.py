@@ -41,13 +41,13 @@ def run_the_problems():
     for problem, group_size in zip(PROBLEMS, (64, 256), strict=True):
         traits = replace(device.traits, compute_units=2, max_group_size=group_size)
         plans = sorted(FAMILIES["tiled"](problem, traits), key=lambda plan: plan.seconds)
-        for plan in plans[:2]:
+        for plan in plans[:2] + FAMILIES["direct"](problem, replace(traits, is_cpu=False))[:2]:
             harness.assert_exact(device, plan, problem)
     print("exact")
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
-def test_the_portable_kernel_is_clean(tmp_path):
+def test_the_portable_kernels_are_clean(tmp_path):
     log = tmp_path / "oclgrind.log"
     checks = ["--check-api", "--data-races", "--uniform-writes", "--build-options", "-cl-std=CL1.2"]
     finished = subprocess.run(
