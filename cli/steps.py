@@ -63,6 +63,11 @@ def _run(kind: str | None, **flags: Any) -> None:
         if flags["junit"] and not checks:
             raise InputError("--junit writes the verdicts of --verify or --expect; pass one of them")
 
+    if flags["device"] in ("auto", "gpu") and not (flags["mpi"] or request.only_expects):
+        from gradw.kernels import head_start
+
+        head_start.begin()
+
     from gradw.cli import session  # Only now, since it brings pyopencl and h5py.
 
     context.exit(session.run(request, session.Flags(**_fields(session.Flags, flags))))

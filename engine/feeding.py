@@ -6,7 +6,7 @@ lie whole in the host's memory: threads read them a piece at a time into pinned 
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from threading import Lock
 from typing import Any, NamedTuple
@@ -23,8 +23,8 @@ from gradw.engine.slices import Slice
 from gradw.kernels.plan import Scratch
 from gradw.kernels.runtime import Device
 
-Launch = Callable[[Slice, cl.Buffer, cl.Buffer], cl.Event]
-"""Enqueues the work on a slice's `x` and `dy`. The event completes when they are free again."""
+Launch = Callable[[Slice, cl.Buffer, cl.Buffer], None]
+"""Enqueues the work on a slice's `x` and `dy`."""
 
 LEAST_STAGED_BYTES = 16 << 20
 """A smaller slice is uploaded in less time than it takes to pin the memory."""
@@ -47,7 +47,10 @@ class Feeder:
         self.device = device
         self.stages = not device.traits.is_cpu
         """A CPU's kernels read the host's arrays where they are."""
-        self._staging = _Staging(device.context)
+
+    @cached_property
+    def _staging(self) -> "_Staging":
+        return _Staging(self.device.context)
 
     def feed(self, slices: Iterable[Slice], launch: Launch) -> None:
         """Launches the slices in order, and waits for the last."""
@@ -58,7 +61,8 @@ class Feeder:
             while len(arriving) > but:
                 arriving[0].uploads.wait()
                 self._staging.wait()
-                running.append((launch(arriving[0].part, *arriving[0].buffers), arriving[0]))
+                launch(arriving[0].part, *arriving[0].buffers)
+                running.append((cl.enqueue_marker(self.device.queue), arriving[0]))
                 arriving.popleft()
                 self.device.queue.flush()
 

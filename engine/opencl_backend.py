@@ -36,7 +36,7 @@ class OpenclBackend:
     def prepare(self, work: Iterable[tuple[Problem, Rule | None]]) -> None:
         if not self.is_gpu:
             return
-        from gradw.kernels import precompile  # Here, to keep it out of a lone layer's start-up.
+        from gradw.kernels import precompile  # Here, to keep it out of a CPU's start-up.
 
         wanted = dict.fromkeys(
             (replace(problem, math=self._math), rule.name.replace("adamw", "adam") if rule else Sum.rule)
@@ -51,11 +51,11 @@ class OpenclBackend:
         sums: list[Sum] = []
         choices: dict[Problem, Choice] = {}
 
-        def launch(part: Slice, x: cl.Buffer, dy: cl.Buffer) -> cl.Event:
+        def launch(part: Slice, x: cl.Buffer, dy: cl.Buffer) -> None:
             if not sums:
                 counts = (part.problem.weight_count, part.problem.bias_count)
                 sums.extend(Sum(self._device, count) for count in counts if count)
-            return self._run(part, x, dy, sums, choices)
+            self._run(part, x, dy, sums, choices)
 
         with self._working():
             self._feeder.feed(slices, launch)
@@ -88,14 +88,14 @@ class OpenclBackend:
 
     def _run(
         self, part: Slice, x: cl.Buffer, dy: cl.Buffer, sinks: Sequence[Sink], choices: dict[Problem, Choice]
-    ) -> cl.Event:
+    ) -> None:
         problem, rule = replace(part.problem, math=self._math), sinks[0].rule
         if (problem, rule) not in self._selections:
             self._selections[problem, rule] = self._select(problem, rule)
         selection = self._selections[problem, rule]
         choices.setdefault(problem, Choice(str(problem), selection.plan.kernel, selection.verdicts))
         bias = sinks[1] if problem.bias else None
-        return execute.run(self._device, selection.plan, x, dy, sinks[0], bias, part.share)
+        execute.run(self._device, selection.plan, x, dy, sinks[0], bias, part.share)
 
     def _select(self, problem: Problem, rule: str) -> selector.Selection:
         try:

@@ -73,8 +73,7 @@ def run(
     work = _Work(step, backend, slice_bytes, ranks, progress)
     with np.errstate(all="ignore"):  # What is not finite is reported by name instead.
         with ranks.together():
-            if len(step.layers) > 1:
-                backend.prepare(work.problems())
+            backend.prepare(work.problems())
             for layer in step.layers:
                 work.sum(layer)
         work.combine_ranks()

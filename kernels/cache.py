@@ -32,6 +32,12 @@ def folder() -> Path:
     return _own_temporary_folder()
 
 
+def shelter_nvidias() -> None:
+    """Before NVIDIA's driver starts: gives its own cache a place, where there is no writable home."""
+    if not os.access(os.environ.get("HOME", ""), os.W_OK):
+        os.environ.setdefault("CUDA_CACHE_PATH", str(folder() / "nvidia"))
+
+
 def load(*key: str) -> bytes | None:
     with suppress(OSError):
         content = _entry(key).read_bytes()

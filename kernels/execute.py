@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from gradw.kernels import driver
 from gradw.kernels.plan import Argument, Counters, Launch, Local, Operand, Plan, Prepared, Scratch, Source
 from gradw.kernels.runtime import Device
 from gradw.kernels.sinks import NO_SINK, KernelArgument, Sink
@@ -19,11 +20,8 @@ class Call(NamedTuple):
     arguments: list[KernelArgument]
     """Held because a kernel does not keep its buffers alive."""
 
-    def enqueue(self, queue: cl.CommandQueue) -> cl.Event:
-        launch = self.launch
-        return cl.enqueue_nd_range_kernel(
-            queue, self.kernel, launch.groups, launch.group_size, g_times_l=True
-        )
+    def enqueue(self, queue: cl.CommandQueue) -> None:
+        driver.launch(queue, self.kernel, self.launch.groups, self.launch.group_size)
 
 
 def bind(
@@ -47,10 +45,10 @@ def run(
     weight_sink: Sink,
     bias_sink: Sink | None = None,
     factor: float = 1.0,
-) -> cl.Event:
-    """Enqueues the plan. The event completes when `x` and `dy` are free again."""
-    calls = _Binder(device, device.shared_kernel, x, dy, (weight_sink, bias_sink), factor).calls(plan)
-    return [call.enqueue(device.queue) for call in calls][-1]
+) -> None:
+    """Enqueues the plan, and does not wait for it."""
+    for call in _Binder(device, device.shared_kernel, x, dy, (weight_sink, bias_sink), factor).calls(plan):
+        call.enqueue(device.queue)
 
 
 class _Binder(NamedTuple):

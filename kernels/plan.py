@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-LAUNCH_SECONDS = 3e-6
+LAUNCH_SECONDS = 1.9e-6
 """What one more launch costs, for the families' estimates."""
 
 

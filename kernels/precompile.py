@@ -40,7 +40,7 @@ def precompile(device: Device, sources: Iterable[Source]) -> None:
     """
     if device.traits.is_cpu:
         return
-    opened = device.context.devices[0]
+    opened = device.handle
     texts = (programs.source_text(source, device.overrides) for source in dict.fromkeys(sources))
     unbuilt = [text for text in texts if cache.load(*programs.cache_key(opened, text)) is None]
     count = min(os.cpu_count() or 1, MOST_PROCESSES, len(unbuilt) // SOURCES_PER_PROCESS)

@@ -1,5 +1,6 @@
 """An open OpenCL device: its queue, memory and built kernels."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from gradw.kernels import programs
+from gradw.kernels import head_start, programs
 from gradw.kernels.plan import Scratch, Source
 from gradw.kernels.traits import Traits
 
@@ -22,12 +23,20 @@ class Device:
         self.name: str = device.name.strip()
         self.driver: str = device.driver_version
         self.traits = Traits.of(device)
-        self.context = cl.Context([device])
-        self.queue = cl.CommandQueue(self.context)
+        self.handle = device
         self.overrides = overrides
         self._programs: dict[Source, cl.Program] = {}
         self._kernels: dict[tuple[Source, str], cl.Kernel] = {}
         self._scratch: dict[str, cl.Buffer] = {}
+
+    @cached_property
+    def context(self) -> cl.Context:
+        """Asked for late, so that plans can be made while it opens."""
+        return head_start.take_context(self.handle) or cl.Context([self.handle])
+
+    @cached_property
+    def queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.context)
 
     def program(self, source: Source) -> cl.Program:
         if source not in self._programs:

@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 import pyopencl as cl
 
+from gradw.kernels import driver
 from gradw.kernels.execute import Call
 from gradw.kernels.plan import Source
 from gradw.kernels.runtime import Device
@@ -53,7 +54,7 @@ def _seconds_on_device(device: Device, calls: list[Call]) -> float:
         kernel.set_arg(0, buffer)
         kernel.set_arg(1, np.uint32(index))
         kernel.set_arg(2, np.uint64(delay * 1e9))
-        cl.enqueue_nd_range_kernel(device.queue, kernel, (1,), (1,))
+        driver.launch(device.queue, kernel, (1,), (1,))
 
     stamp(0, QUEUEING_SECONDS * (len(calls) + 8))
     for call in calls:

@@ -47,7 +47,7 @@ def recall(problem: Problem, device: Device) -> Winner | None:
 
 def _key(problem: Problem, device: Device) -> tuple[str, ...]:
     # PoCL's binaries do not depend on how many cores it may use, but the best plan does.
-    machine = f"{compiler_key(device.context.devices[0])}\n{device.traits.compute_units}"
+    machine = f"{compiler_key(device.handle)}\n{device.traits.compute_units}"
     return "winner", machine, str(problem)
 
 

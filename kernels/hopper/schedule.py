@@ -16,9 +16,9 @@ CACHED_BYTES = 24 << 20
 """Half of the L2, as each half of the chip keeps its own copy of what all read."""
 STORE_BYTES_PER_CLOCK = 17
 CARRY_CLOCKS = 30
-START_SECONDS = 1e-6
+START_SECONDS = 1.5e-6
 MEETING_SECONDS = 1e-6
-FIRST_ROUND_SECONDS = 2.4e-6
+FIRST_ROUND_SECONDS = 1.4e-6
 ROUND_SECONDS = 2.3e-6
 COPYING_SHARE = 0.85
 """Of the memory's bandwidth, that packing or reducing reaches."""

@@ -63,7 +63,8 @@ def fed(feeder, slices, before_reading=lambda: None):
         arrays = [np.empty(region.shape, HOLDERS[region.source.dtype]) for region in (part.x, part.dy)]
         seen.append((part, *arrays))
         before_reading()
-        return [cl.enqueue_copy(feeder.device.queue, *pair) for pair in zip(arrays, buffers, strict=True)][-1]
+        for array, buffer in zip(arrays, buffers, strict=True):
+            cl.enqueue_copy(feeder.device.queue, array, buffer)
 
     feeder.feed(slices, launch)
     return seen
@@ -117,6 +118,6 @@ def test_a_sum_holds_two_slices_at_most_without_the_collectors_help(tmp_path, de
     gc.disable()
     request.addfinalizer(gc.enable)
     with write(tmp_path / "batch.h5", "clean") as file:
-        summed = OpenclBackend(device.context.devices[0], None, "float32").sum(slices_of(file, 200))
+        summed = OpenclBackend(device.handle, None, "float32").sum(slices_of(file, 200))
     np.testing.assert_array_equal(summed.gradients[0], np.einsum("now,niw->oi", DY, X).flat)
     assert len(held) == 2 * len(X) and max(held) <= 4

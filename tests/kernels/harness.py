@@ -48,9 +48,9 @@ def native(kind):
 def emulated(generation):
     """The CPU, passing for a small GPU: NVIDIA's of that generation, or with 0 another maker's."""
     # PoCL 7 crashes as it compiles some of the kernels that are written for GPUs.
-    if native("cpu") is None or "PoCL 7." in native("cpu").context.devices[0].platform.version:
+    if native("cpu") is None or "PoCL 7." in native("cpu").handle.platform.version:
         return None
-    device = Device(native("cpu").context.devices[0], overrides=TWINS)
+    device = Device(native("cpu").handle, overrides=TWINS)
     # Nothing that a cost model reads comes from the host, so that every machine tests the same plans.
     device.traits = replace(
         H100, compute_units=4, max_buffer_bytes=device.traits.max_buffer_bytes, nvidia_generation=generation
@@ -164,7 +164,7 @@ def for_twin(launch):
 def assert_fits_local_memory(device, plan, rule):
     for launch in plan.launches:
         kernel = device.shared_kernel(launch.source_for(rule), launch.name)
-        used = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.context.devices[0])
+        used = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.handle)
         assert used <= SMALL_CACHE_BYTES, f"{launch.name} takes {used} bytes of local memory"
 
 
@@ -179,7 +179,8 @@ def run_into(device, plan, x, dy, sinks):
         assert_fits_local_memory(device, plan, sinks[0].rule)
     buffers = [device.upload(tensor) if isinstance(tensor, np.ndarray) else tensor for tensor in (x, dy)]
     with poisoned_allocations(device):
-        execute.run(device, plan, *buffers, *sinks).wait()
+        execute.run(device, plan, *buffers, *sinks)
+        device.queue.finish()
     return sinks
 
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.parametrize("family", harness.GPU_FAMILIES)
 def device():
     """Not the one that other tests share, which would keep the large buffers."""
     gpu = harness.native("gpu") or pytest.skip("needs a GPU")
-    return Device(gpu.context.devices[0])
+    return Device(gpu.handle)
 
 
 def on_device(device, problem, ends, between):

@@ -104,7 +104,7 @@ def test_precompiling_leaves_an_unknown_kernel_for_the_selector_to_report():
 
 
 def test_precompiling_fills_the_cache_once_and_survives_a_refusal(tmp_path, monkeypatch):
-    opened = harness.native("auto").context.devices[0]
+    opened = harness.native("auto").handle
     device = Device(opened)
     device.traits = replace(device.traits, is_cpu=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -1,0 +1,28 @@
+"""Two OpenCL calls that pyopencl makes at a price, made through the library that it is linked to.
+
+A call that fails has done nothing, so pyopencl repeats it, and raises its usual error.
+"""
+
+from ctypes import CDLL, byref, c_size_t, c_void_p
+from operator import mul
+
+import pyopencl as cl
+
+_library = CDLL(cl._cl.__file__)
+_library.clCreateContext.restype = c_void_p
+
+
+def launch(
+    queue: cl.CommandQueue, kernel: cl.Kernel, groups: tuple[int, ...], group_size: tuple[int, ...]
+) -> None:
+    """Without an event. pyopencl always asks for one, which doubles the time between NVIDIA's launches."""
+    sizes, handles = c_size_t * len(groups), (c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr))
+    items = sizes(*map(mul, groups, group_size))
+    if _library.clEnqueueNDRangeKernel(*handles, len(groups), None, items, sizes(*group_size), 0, None, None):
+        cl.enqueue_nd_range_kernel(queue, kernel, groups, group_size, g_times_l=True)
+
+
+def new_context(device: cl.Device) -> cl.Context:
+    """Lets other threads run meanwhile, which pyopencl does not."""
+    handle = _library.clCreateContext(None, 1, byref(c_void_p(device.int_ptr)), None, None, None)
+    return cl.Context.from_int_ptr(handle, retain=False) if handle else cl.Context([device])

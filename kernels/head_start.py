@@ -1,0 +1,50 @@
+"""Opens an NVIDIA GPU while the process is still importing. Each of the two takes a quarter of a second."""
+
+import ctypes
+import sys
+from contextlib import suppress
+from threading import Thread
+from typing import TYPE_CHECKING
+
+from gradw.kernels import cache
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+_openers: dict["cl.Device", Thread] = {}
+_contexts: dict["cl.Device", "cl.Context"] = {}
+
+
+def begin() -> None:
+    """Only saves time: whatever fails here is tried again when it is needed, and reported then."""
+    if "pyopencl" in sys.modules:
+        return
+    statuses: list[int] = []
+
+    def start_driver() -> None:
+        with suppress(OSError):
+            cuda = ctypes.CDLL("libcuda.so.1")  # The OpenCL driver is built on it.
+            cache.shelter_nvidias()
+            statuses.append(cuda.cuInit(0))
+
+    starter = Thread(target=start_driver)
+    starter.start()
+    import pyopencl as cl
+
+    from gradw.kernels import devices, driver
+
+    def open_context(device: cl.Device) -> None:
+        with suppress(cl.Error):
+            _contexts[device] = driver.new_context(device)
+
+    starter.join()
+    for best in devices.listed()[:1] if statuses == [0] else ():
+        if devices.kind_of(best) == "gpu":
+            _openers[best] = Thread(target=open_context, args=[best])
+            _openers[best].start()
+
+
+def take_context(device: "cl.Device") -> "cl.Context | None":
+    if device in _openers:
+        _openers.pop(device).join()
+    return _contexts.pop(device, None)
