@@ -91,9 +91,9 @@ def best_plan(family, problem, traits):
     return min(FAMILIES[family](problem, traits), key=lambda plan: plan.seconds)
 
 
-def favourite_case(family, traits, dtype, order, samples_of):
+def favourite_case(family, traits, dtype, order, samples_of, layers=usual_layers):
     """The usual layer on which the family expects its highest rate, and its plan for it."""
-    problems = [replace(layer, samples=samples_of(layer)) for layer in usual_layers(dtype, order)]
+    problems = [replace(layer, samples=samples_of(layer)) for layer in layers(dtype, order)]
     cases = [(problem, plan) for problem in problems for plan in plans_of(family, problem, traits)]
     if not cases:
         pytest.skip(f"{family} takes no such layer")

@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from gradw.kernels import driver
+from gradw.kernels import driver, programs
 from tests.kernels import harness
 
 NUMBERING = """
@@ -42,7 +42,7 @@ def queue():
 
 
 def test_a_launch_has_its_groups_along_each_axis(queue):
-    kernel, found = cl.Program(queue.context, NUMBERING).build().number, np.zeros((2, 6), np.float32)
+    kernel, found = programs.build(queue.context, NUMBERING).number, np.zeros((2, 6), np.float32)
     out = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, found.nbytes)
     kernel.set_arg(0, out)
     driver.launch(queue, kernel, (3, 2), (2, 1))
@@ -52,7 +52,7 @@ def test_a_launch_has_its_groups_along_each_axis(queue):
 
 def test_a_refused_launch_raises_pyopencls_error(queue):
     with pytest.raises(cl.Error, match="INVALID_KERNEL_ARGS"):
-        driver.launch(queue, cl.Program(queue.context, NUMBERING).build().number, (1,), (1,))
+        driver.launch(queue, programs.build(queue.context, NUMBERING).number, (1,), (1,))
 
 
 @pytest.mark.parametrize(("status", "printed"), [(0, "True None\n"), (100, "None None\n")])

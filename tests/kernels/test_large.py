@@ -15,7 +15,7 @@ from gradw.kernels import selector
 from gradw.kernels.plan import ceil_div
 from gradw.kernels.runtime import Device
 from tests.kernels import harness
-from tests.kernels.problems import DTYPES, ORDERS
+from tests.kernels.problems import DTYPES, ORDERS, make_problem, usual_layers
 
 PAST_32_BITS = 2**31
 MEMORY_NEEDED = 60 << 30
@@ -28,6 +28,11 @@ def device():
     """Not the one that other tests share, which would keep the large buffers."""
     gpu = harness.native("gpu") or pytest.skip("needs a GPU")
     return Device(gpu.handle)
+
+
+def wide_layers(dtype, order):
+    """For a family that takes only short sums."""
+    return [make_problem(1, (1, 1 << 18, 4), dtypes=(dtype, dtype), order=ORDERS[order], bias="dy")]
 
 
 def on_device(device, problem, ends, between):
@@ -80,7 +85,8 @@ def test_tensors_of_more_than_2_to_the_31_elements(device, family, dtype, order,
     def samples_of(layer):
         return PAST_32_BITS // max(layer.x.strides[0], layer.dy.strides[0]) + 3
 
-    problem, plan = harness.favourite_case(family, device.traits, dtype, order, samples_of)
+    layers = wide_layers if family == "direct" else usual_layers
+    problem, plan = harness.favourite_case(family, device.traits, dtype, order, samples_of, layers)
     assert selector.refusal(plan, device, "sum") is None
     integers = harness.small_integers(np.random.default_rng(0))
     with (tmp_path_factory.getbasetemp().parent / "large.lock").open("w") as lock:
