@@ -9,18 +9,19 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 
 @contextmanager
 def pinned_as_they_start() -> Iterator[None]:
-    """Pins the threads that drivers start meanwhile, if there is exactly one for each usable core."""
+    """Pins the threads that drivers start meanwhile, if they share out evenly. Each driver starts its own."""
     before = _native_threads()
     yield
     started = _native_threads() - before
-    if sys.platform == "linux" and len(started) == len(cores := os.sched_getaffinity(0)):
+    if sys.platform == "linux" and len(started) % len(cores := os.sched_getaffinity(0)) == 0:
         with suppress(OSError):  # A sandbox may forbid it.
-            for thread, core in zip(sorted(started), sorted(cores), strict=True):
+            for thread, core in zip(sorted(started), cycle(sorted(cores))):
                 os.sched_setaffinity(thread, {core})
 
 

@@ -39,8 +39,12 @@ def test_each_worker_gets_a_core_and_pythons_threads_stay_free(cores):
     assert cores_of_each_thread(cores, workers=2) == [cores[:1], cores, cores, cores[1:]]
 
 
+def test_the_workers_of_two_drivers_are_pinned_too(cores):
+    assert cores_of_each_thread(cores, workers=4) == [cores[:1]] * 2 + [cores] * 2 + [cores[1:]] * 2
+
+
 @pytest.mark.parametrize("workers", [1, 3])
-def test_fewer_or_more_workers_than_cores_stay_free(cores, workers):
+def test_workers_that_do_not_share_out_evenly_stay_free(cores, workers):
     assert cores_of_each_thread(cores, workers) == [cores] * (2 + workers)
 
 
