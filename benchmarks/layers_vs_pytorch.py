@@ -9,6 +9,7 @@ is an eighth of the listed one. Exits with 1 if a result of gradw's was wrong, a
 import json
 import sys
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -113,6 +114,16 @@ def compare(device: Device, cell: Cell, kernel: str | None, earlier: Row | None)
     return row | {"seconds": time.perf_counter() - start}
 
 
+def typical(turns: Iterable[Row]) -> Row:
+    """The turn with the median ratio, unless one fails."""
+    timed = []
+    for row in turns:
+        if "failure" in row:
+            return row
+        timed.append(row)
+    return sorted(timed, key=lambda row: ratio(row, "grad_us"))[(len(timed) - 1) // 2]
+
+
 def describe(row: Row) -> str:
     label = f"{row['column']:<14} {row['name']:<24}"
     if "failure" in row:
@@ -166,6 +177,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--column", "columns", metavar="GLOB", multiple=True, help=f"Of {', '.join(COLUMNS)}.")
 @click.option("--layers", metavar="GLOB", multiple=True, default=["*"])
 @click.option("--kernel", metavar="NAME", help="Force one of gradw's kernels.")
+@click.option("--turns", type=click.IntRange(1), default=1, help="For a machine whose speed varies.")
 @click.option(
     "-o", "output", type=FILE, required=True, help="Gets each result as it comes, as a line of JSON."
 )
@@ -177,6 +189,7 @@ def main(
     columns: tuple[str, ...],
     layers: tuple[str, ...],
     kernel: str | None,
+    turns: int,
     output: Path,
     resume: bool,
     pytorch_from: Path | None,
@@ -194,7 +207,8 @@ def main(
         prepare(device, wanted, kernel, needs_pytorch=any(cell.key not in earlier for cell in wanted))
         click.echo(f"{device.name}: ready after {time.perf_counter() - start:.0f} s\n{HEADING}")
         for cell in wanted:
-            row = rows[cell.key] = compare(device, cell, kernel, earlier.get(cell.key))
+            compared = (compare(device, cell, kernel, earlier.get(cell.key)) for _ in range(turns))
+            row = rows[cell.key] = typical(compared)
             print(json.dumps(row), file=file)
             click.echo(describe(row))
             if row.get("device_failed"):
