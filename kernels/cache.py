@@ -32,7 +32,7 @@ def folder() -> Path:
     return _own_temporary_folder()
 
 
-def shelter_nvidias() -> None:
+def place_nvidia_cache() -> None:
     """Before NVIDIA's driver starts: gives its own cache a place, where there is no writable home."""
     if not os.access(os.environ.get("HOME", ""), os.W_OK):
         os.environ.setdefault("CUDA_CACHE_PATH", str(folder() / "nvidia"))

@@ -74,7 +74,7 @@ def listed() -> tuple[cl.Device, ...]:
     with suppress(OSError):
         # PoCL aborts on a damaged file in its cache, so it gets an empty one, and gradw keeps the binaries.
         os.environ["POCL_CACHE_DIR"] = str(cache.workspace())
-        cache.shelter_nvidias()
+        cache.place_nvidia_cache()
     found: list[cl.Device] = []
     with workers.pinned_as_they_start(), suppress(cl.Error):  # The loader reports "none" as an error.
         for platform in cl.get_platforms():

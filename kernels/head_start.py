@@ -24,7 +24,7 @@ def begin() -> None:
     def start_driver() -> None:
         with suppress(OSError):
             cuda = ctypes.CDLL("libcuda.so.1")  # The OpenCL driver is built on it.
-            cache.shelter_nvidias()
+            cache.place_nvidia_cache()
             statuses.append(cuda.cuInit(0))
 
     starter = Thread(target=start_driver)

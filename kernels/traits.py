@@ -15,7 +15,6 @@ class Traits:
     """As the driver reports it. NVIDIA's allows static arrays beyond this."""
     max_buffer_bytes: int
     memory_bytes: int
-    cache_bytes: int
     nvidia_generation: int
     """The compute capability, such as 80 for Ampere and 90 for Hopper; 0 for other vendors."""
     vector_width: int = 1
@@ -29,12 +28,11 @@ class Traits:
         return cls(
             is_cpu=not device.type & cl.device_type.GPU,
             compute_units=device.max_compute_units,
-            clock_hz=device.max_clock_frequency * 1e6,
+            clock_hz=device.max_clock_frequency * 1e6 or 1e9,  # A driver may not know it.
             max_group_size=device.max_work_group_size,
             local_bytes=device.local_mem_size,
             max_buffer_bytes=device.max_mem_alloc_size,
             memory_bytes=device.global_mem_size,
-            cache_bytes=device.global_mem_cache_size,
             nvidia_generation=generation,
             vector_width=device.preferred_vector_width_float,
         )

@@ -71,7 +71,7 @@ def _seconds(problem: Problem, traits: Traits, tiling: Tiling) -> float:
     waves = ceil_div(prod(tiling.tiles(problem)) * splits, traits.compute_units * RESIDENT_GROUPS)
     cycles = waves * RESIDENT_GROUPS * (tiling.steps(problem) + 4) * instructions * side * side / lanes
     finishing = finish.seconds(problem, traits, tiling.partials(problem))
-    return LAUNCH_SECONDS + cycles / (traits.clock_hz or 1e9) + finishing
+    return LAUNCH_SECONDS + cycles / traits.clock_hz + finishing
 
 
 def _plan(problem: Problem, traits: Traits, tiling: Tiling, seconds: float) -> Plan:

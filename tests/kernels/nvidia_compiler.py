@@ -22,7 +22,6 @@ H100 = Traits(
     local_bytes=48 << 10,
     max_buffer_bytes=19 << 30,
     memory_bytes=79 << 30,
-    cache_bytes=4 << 20,
     nvidia_generation=90,
 )
 A100 = replace(H100, compute_units=108, clock_hz=1.41e9, nvidia_generation=80)

@@ -49,6 +49,13 @@ def test_a_large_dense_layer_gets_the_best_instructions_of_its_card(traits, kern
     assert best_kernel(layer.problem(dtype, channels_last=True), traits) == kernel
 
 
+def test_a_gpu_whose_driver_reports_no_clock_still_gets_plans(monkeypatch):
+    monkeypatch.setattr(cl.Device, "max_clock_frequency", 0)
+    traits = replace(Traits.of(harness.native("auto").handle), is_cpu=False)
+    offered, _ = selector.offers(make_problem(6, (5, 1, 1)), traits)
+    assert {"depthwise", "direct", "tiled"} <= offered.keys()
+
+
 def test_a_forced_kernel_runs_or_says_why_not():
     device = harness.native("auto")
     ranking = selector.rank(SMALL, device, "tiled")
