@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/has-gradw
-	$(BIN)/gradw conv sample_data/conv.h5 --lr 0.01 --momentum 0.9 --deltas -o next.h5 --force
+	$(BIN)/gradw conv sample_data/conv.h5 --lr 0.01 --momentum 0.9 --deltas -o demo.h5 --force
 
 test: .venv/has-tools
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --ignore tests/torch
