@@ -1,5 +1,6 @@
 """The last pass of a plan: it adds up partial sums in a fixed order and hands the totals to the sinks."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,14 @@ def seconds(
     return (
         LAUNCH_SECONDS * (bool(weights or problem.bias) + own_bias_pass) + traffic / traits.bytes_per_second
     )
+
+
+def completed(plan: Plan, problem: Problem, traits: Traits) -> Plan:
+    """Of a plan that emits the weight gradient and the sums of `dy` itself. Those of `x` take a pass."""
+    if problem.bias != "x":
+        return plan
+    after, extra = launches(problem, traits, None), seconds(problem, traits, None)
+    return replace(plan, launches=plan.launches + after, seconds=plan.seconds + extra)
 
 
 def apply(gradient: Sum, update: Update) -> None:

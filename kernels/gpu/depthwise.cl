@@ -29,11 +29,6 @@ INLINE Run load_at(Layout layout, __global const uchar *corner, Point at, int ro
     return load_run(layout, moved(layout, corner, distance_to(layout, step)), items, holds(layout, plus(at, step)));
 }
 
-INLINE __global const uchar *corner_of(Layout layout, __global const uchar *tensor, uint sample, int channel, Point at) {
-    Offset in_sample = channel * layout.channel_stride + distance_to(layout, at);
-    return moved(layout, tensor, sample * layout.sample_stride + in_sample);
-}
-
 INLINE void widen(Layout layout, const Run *runs, int run_items, float *values, int count) {
 #pragma unroll
     for (int i = 0; i < count; i++) values[i] = run_value(layout, runs[i / run_items], i % run_items);
@@ -48,8 +43,8 @@ INLINE void add_tile(float sums[SUMS][CHANNEL_RUN], __global const uchar *x, __g
     Point in = {out.depth * STRIDE_D + first_tap.depth * DILATION_D + OFFSET_D,
                 out.row * STRIDE_H + first_tap.row * DILATION_H + OFFSET_H,
                 out.column * STRIDE_W + first_tap.column * DILATION_W + OFFSET_W - LEAD};
-    x = corner_of(x_layout, x, sample, channel / OUTPUTS, in);
-    dy = corner_of(dy_layout, dy, sample, channel, out);
+    x = address_of(x_layout, x, sample, channel / OUTPUTS, in);
+    dy = address_of(dy_layout, dy, sample, channel, out);
 
     // The compiler drops the loads that strides and dilation leave unused.
     Run gradients[TILE_H][TILE_W / DY_RUN], window[WINDOW_H][WINDOW_RUNS];

@@ -130,13 +130,10 @@ def _seconds(config: Config, resident: int, groups: int, rounds: int, traits: Tr
 
     # Memory idles between short stretches, at the ends of few rounds, and for want of warps or of balance.
     stretch = config.channels if channels_inner(problem) else config.tile_lanes * tile.width
-    idling = 6 / (stretch * problem.dy.item_bytes) + 0.45 / rounds + 4.5 / (resident * config.threads)
-    if (
-        channels_inner(problem) and stretch < problem.dy_shape[1]
-    ):  # Two work-groups load a sector that they share.
-        idling += (
-            18 / (stretch * problem.dy.item_bytes) * bool(stretch * problem.dy.item_bytes % SECTOR_BYTES)
-        )
+    stretch_bytes = stretch * problem.dy.item_bytes
+    idling = 6 / stretch_bytes + 0.45 / rounds + 4.5 / (resident * config.threads)
+    if channels_inner(problem) and stretch < problem.dy_shape[1] and stretch_bytes % SECTOR_BYTES:
+        idling += 18 / stretch_bytes  # Two work-groups load a sector that they share.
     idling += 0.06 * (groups_per_unit * traits.compute_units / groups - 1)
     memory = problem.input_bytes * (0.89 + idling) / traits.bytes_per_second
     cold_start = 1.6 * WAIT_SECONDS + 2 * tile.instructions / traits.clock_hz

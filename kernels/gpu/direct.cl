@@ -32,11 +32,6 @@ INLINE int weight_index(Patch patch, int row) {
            patch.tap.depth * strides[3] + patch.tap.row * strides[4] + patch.tap.column * strides[5];
 }
 
-INLINE Run load_channels(Layout layout, __global const uchar *tensor, uint sample, Point at, int channel, int items, bool wanted) {
-    Offset in_sample = channel * layout.channel_stride + distance_to(layout, at);
-    return load_run(layout, moved(layout, tensor, sample * layout.sample_stride + in_sample), items, wanted);
-}
-
 INLINE void add_batch(LaneArray *sums, float *bias_sums, __global const uchar *x, __global const uchar *dy, Patch patch,
                       uint first, uint terms) {
     const Layout x_layout = {X_LAYOUT}, dy_layout = {DY_LAYOUT};
@@ -54,12 +49,12 @@ INLINE void add_batch(LaneArray *sums, float *bias_sums, __global const uchar *x
         EACH(run, COLUMNS / X_RUN) {
             int input = patch.input + run * X_RUN;
             bool wanted = exists & holds(x_layout, in) & (INPUTS % COLUMNS == 0 || input < INPUTS);
-            inputs[term][run] = load_channels(x_layout, x, sample, in, patch.group * INPUTS + input, X_RUN, wanted);
+            inputs[term][run] = load_run(x_layout, address_of(x_layout, x, sample, patch.group * INPUTS + input, in), X_RUN, wanted);
         }
         EACH(run, ROWS / DY_RUN) {
             int output = patch.output + run * DY_RUN;
             bool wanted = exists & (OUTPUTS % ROWS == 0 || output < OUTPUTS);
-            gradients[term][run] = load_channels(dy_layout, dy, sample, out, patch.group * OUTPUTS + output, DY_RUN, wanted);
+            gradients[term][run] = load_run(dy_layout, address_of(dy_layout, dy, sample, patch.group * OUTPUTS + output, out), DY_RUN, wanted);
         }
     }
     EACH(term, BATCH) EACH(row, ROWS) {

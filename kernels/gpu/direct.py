@@ -119,9 +119,5 @@ def _plan(config: Config, traits: Traits) -> Plan:
     if problem.in_channels % config.columns == 0:
         source = source.defining(SINK_ALIGNED=1)
     arguments = (Operand.X, Operand.DY, np.uint32(problem.terms), Operand.SINKS)
-    launches = [Launch(source, "direct", (config.work_groups,), (config.threads,), arguments)]
-    seconds = config.seconds(traits)
-    if problem.bias == "x":
-        launches += finish.launches(problem, traits, None)
-        seconds += finish.seconds(problem, traits, None)
-    return Plan("direct", str(config), tuple(launches), seconds)
+    launch = Launch(source, "direct", (config.work_groups,), (config.threads,), arguments)
+    return finish.completed(Plan("direct", str(config), (launch,), config.seconds(traits)), problem, traits)

@@ -58,6 +58,11 @@ INLINE __global const uchar *moved(Layout layout, __global const uchar *from, lo
     return from + items * item_bytes(layout);
 }
 
+INLINE __global const uchar *address_of(Layout layout, __global const uchar *tensor, uint sample, int channel, Point at) {
+    Offset in_sample = channel * layout.channel_stride + distance_to(layout, at);
+    return moved(layout, tensor, sample * layout.sample_stride + in_sample);
+}
+
 // Keeps the compiler from working an address out anew for each load that has a condition.
 INLINE __global const uchar *pinned(__global const uchar *address) {
 #ifdef __NV_CL_C_VERSION

@@ -63,12 +63,9 @@ def _plan(problem: Problem, traits: Traits, schedule: Schedule) -> Plan:
         Operand.SINKS,
     )
     threads = tiling.multipliers + (32 * (2 + tiling.packer_warps) if tiling.operands.packs else 128)
-    launches = [Launch(_source(schedule), "wgmma_gradient", (schedule.work_groups,), (threads,), arguments)]
-    seconds = schedule.seconds(traits)
-    if problem.bias == "x":
-        launches += finish.launches(problem, traits, None)
-        seconds += finish.seconds(problem, traits, None)
-    return Plan("wgmma", f"{tiling}, split {schedule.splits}", tuple(launches), seconds)
+    launch = Launch(_source(schedule), "wgmma_gradient", (schedule.work_groups,), (threads,), arguments)
+    plan = Plan("wgmma", f"{tiling}, split {schedule.splits}", (launch,), schedule.seconds(traits))
+    return finish.completed(plan, problem, traits)
 
 
 def _maps(tiling: Tiling) -> tuple[Prepared, Prepared]:
