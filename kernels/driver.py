@@ -1,7 +1,4 @@
-"""Two OpenCL calls that pyopencl makes at a price, made through the library that it is linked to.
-
-A call that fails has done nothing, so pyopencl repeats it, and raises its usual error.
-"""
+"""Two OpenCL calls that pyopencl makes at a price, made through the library that it is linked to."""
 
 from ctypes import CDLL, byref, c_size_t, c_void_p
 from operator import mul
@@ -19,10 +16,11 @@ def launch(
     sizes, handles = c_size_t * len(groups), (c_void_p(queue.int_ptr), c_void_p(kernel.int_ptr))
     items = sizes(*map(mul, groups, group_size))
     if _library.clEnqueueNDRangeKernel(*handles, len(groups), None, items, sizes(*group_size), 0, None, None):
+        # A call that failed has done nothing, so pyopencl repeats it to raise its usual error.
         cl.enqueue_nd_range_kernel(queue, kernel, groups, group_size, g_times_l=True)
 
 
-def new_context(device: cl.Device) -> cl.Context:
-    """Lets other threads run meanwhile, which pyopencl does not."""
+def new_context(device: cl.Device) -> cl.Context | None:
+    """Lets other threads run meanwhile, which pyopencl does not. None if it fails."""
     handle = _library.clCreateContext(None, 1, byref(c_void_p(device.int_ptr)), None, None, None)
-    return cl.Context.from_int_ptr(handle, retain=False) if handle else cl.Context([device])
+    return cl.Context.from_int_ptr(handle, retain=False) if handle else None

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 _openers: dict["cl.Device", Thread] = {}
-_contexts: dict["cl.Device", "cl.Context"] = {}
+_contexts: dict["cl.Device", "cl.Context | None"] = {}
 
 
 def begin() -> None:
@@ -29,19 +29,13 @@ def begin() -> None:
 
     starter = Thread(target=start_driver)
     starter.start()
-    import pyopencl as cl
-
-    from gradw.kernels import devices, driver
-
-    def open_context(device: cl.Device) -> None:
-        with suppress(cl.Error):
-            _contexts[device] = driver.new_context(device)
+    from gradw.kernels import devices, driver  # These bring pyopencl, while the driver starts.
 
     starter.join()
-    for best in devices.listed()[:1] if statuses == [0] else ():
-        if devices.kind_of(best) == "gpu":
-            _openers[best] = Thread(target=open_context, args=[best])
-            _openers[best].start()
+    best = next(iter(devices.listed()), None) if statuses == [0] else None
+    if best is not None and devices.kind_of(best) == "gpu":
+        _openers[best] = Thread(target=lambda: _contexts.update({best: driver.new_context(best)}))
+        _openers[best].start()
 
 
 def take_context(device: "cl.Device") -> "cl.Context | None":
