@@ -10,6 +10,8 @@ import h5py
 import numpy as np
 import pytest
 
+from gradw.engine import opencl_backend
+from gradw.kernels import programs
 from gradw.kernels.runtime import Device
 from tests.cli import support
 from tests.cli.files.processes import gradw, hide_module, limit, obey_permissions, started_afresh
@@ -173,12 +175,13 @@ def test_text_from_a_file_never_reaches_kernel_source(kernel, monkeypatch):
     def sources_for(name):
         layer = {"activations": X, "gradients": DY, "weights": WEIGHTS, "bias": BIAS}
         support.write(f"{name}.h5", name, {"kind": "fc", "layout": "nc", name: name}, **layer)
-        with patch.object(Device, "shared_kernel", autospec=True, side_effect=Device.shared_kernel) as asked:
+        with patch.object(programs, "build", wraps=programs.build) as asked:
             flags = ["--lr=1", "--input-grad=dx.h5", "--step-id", name, "-o", "out.h5", "--force"]
             support.gradw(["step", f"{name}.h5", *flags, *kernel])
-        return [call.args[1:] for call in asked.call_args_list]
+        return [call.args[1] for call in asked.call_args_list]
 
     monkeypatch.delenv("GRADW_DEVICE", raising=False)
+    monkeypatch.setattr(opencl_backend, "Device", Device)  # The shared one has built its programs already.
     assert sources_for('"\n#error from a file\n') == sources_for("plain") != []
 
 
