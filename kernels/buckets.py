@@ -16,16 +16,16 @@ RUN_BYTES = 16
 
 def representative(problem: Problem) -> Problem:
     """It has at least as many samples and pixels, and its rows are aligned no better."""
-    problem = replace(problem, samples=_bucket(problem.samples, least=1, ratio=4))
+    problem = replace(problem, samples=bucket(problem.samples, least=1, ratio=4))
     if not is_sequence(problem):
         return problem
     rows = [tensor for tensor in (problem.x, problem.dy) if tensor.strides[4] == 1]
     whole_run = max((RUN_BYTES // tensor.item_bytes for tensor in rows), default=1)
     run = gcd(whole_run, *(tensor.size[2] for tensor in rows))
     excess = 0 if run == whole_run else min(run, 2)
-    dy_width = _bucket(problem.dy.size[2], SHORTEST_SEQUENCE, ratio=8)
+    dy_width = bucket(problem.dy.size[2], SHORTEST_SEQUENCE, ratio=8)
     reach = dy_width * problem.stride[2] + problem.kernel[2] * problem.dilation[2]
-    x_width = round_up(reach, RUN_BYTES) if problem.x.size[2] <= reach else _bucket(problem.x.size[2], 16, 2)
+    x_width = round_up(reach, RUN_BYTES) if problem.x.size[2] <= reach else bucket(problem.x.size[2], 16, 2)
     if problem.x.size == problem.dy.size:
         x_width = dy_width
     return replace(
@@ -49,7 +49,8 @@ def is_sequence(problem: Problem) -> bool:
     )
 
 
-def _bucket(size: int, least: int, ratio: int) -> int:
+def bucket(size: int, least: int, ratio: int) -> int:
+    """The first of `least` times a power of `ratio` that holds the size."""
     while least < size:
         least *= ratio
     return least

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 HOPPER_SHARED_BYTES = 200 << 10
 """Of a compute unit, for the `mma.sync` kernels. Static arrays may exceed what the driver reports there."""
+H100_MEMORY_BYTES = 80 << 30
+"""Hopper cards with more, such as the H200, also have faster memory."""
 
 
 @dataclass(frozen=True)
@@ -34,4 +36,6 @@ class Traits:
         """A rough memory bandwidth. OpenCL reports none, so it follows from the class of the chip."""
         if self.is_cpu:
             return 20e9
+        if self.nvidia_generation == 90 and self.memory_bytes > H100_MEMORY_BYTES:
+            return self.compute_units * 30e9
         return self.compute_units * {80: 14e9, 90: 21e9}.get(self.nvidia_generation, 8e9)

@@ -2,36 +2,39 @@
 
 from dataclasses import replace
 
-from gradw.kernels.buckets import is_sequence
+from gradw.kernels.buckets import bucket, is_sequence
 from gradw.kernels.hopper import costs
 from gradw.kernels.hopper.operands import Operands, operand_options
 from gradw.kernels.hopper.schedule import TileSchedule, schedule, schedules
-from gradw.kernels.hopper.tiling import Tiling, step_of, tilings
+from gradw.kernels.hopper.tiling import Tiling, is_valid, step_of, tilings
 from gradw.kernels.problem import Problem
 from gradw.kernels.traits import Traits
 
-TYPICAL_SLACK, TYPICAL_SLACK_SECONDS = 1.1, 2e-6
-"""What a sequence may lose by sharing its program with those of similar length."""
+ROUND_SLACK, ODD_SLACK, SLACK_SECONDS = 1.1, 1.3, 2e-6
+"""What a problem may lose by sharing the program of a round batch size, or else that of an odd one."""
 
 
 def ranked_schedules(problem: Problem, traits: Traits) -> list[TileSchedule]:
-    """The quickest first, except that a sequence prefers the schedule that suits a typical length."""
+    """The quickest first, but for a preference for one that many sizes of the problem can share."""
     options = operand_options(problem)
     ranked = _by_estimate(options, traits)
-    if not ranked or problem.taps == 1 or not is_sequence(problem):
-        return ranked
-    shared = _typical_schedule(problem, options, traits)
-    limit = TYPICAL_SLACK * costs.seconds(ranked[0], traits) + TYPICAL_SLACK_SECONDS
-    if shared is None or costs.seconds(shared, traits) > limit:
-        return ranked
-    return [shared, *(each for each in ranked if str(each) != str(shared))]
+    round_size, odd_size = bucket(problem.samples, 1, ratio=2), bucket(problem.samples, 1, ratio=8) // 2 + 1
+    for samples, slack in ((round_size, ROUND_SLACK), (odd_size, ODD_SLACK)):
+        typical = _of_typical_length(replace(problem, samples=samples))
+        if not ranked or typical == problem:
+            break
+        shared = _typical_schedule(typical, options, traits)
+        limit = slack * costs.seconds(ranked[0], traits) + SLACK_SECONDS
+        if shared and is_valid(shared.tiling) and costs.seconds(shared, traits) <= limit:
+            return [shared, *(each for each in ranked if str(each) != str(shared))]
+    return ranked
 
 
-def _typical_schedule(problem: Problem, options: list[Operands], traits: Traits) -> TileSchedule | None:
-    by_name = {str(operands): operands for operands in options}
-    for typical in _by_estimate(operand_options(_of_typical_length(problem)), traits):
-        if operands := by_name.get(str(typical.tiling.operands)):
-            return _moved(typical, operands)
+def _typical_schedule(typical: Problem, options: list[Operands], traits: Traits) -> TileSchedule | None:
+    by_kind = {(str(operands), operands.layout): operands for operands in options}
+    for model in _by_estimate(operand_options(typical), traits):
+        if operands := by_kind.get((str(model.tiling.operands), model.tiling.operands.layout)):
+            return _moved(model, operands)
     return None
 
 
@@ -57,8 +60,10 @@ def _promising_tilings(operands: Operands) -> list[Tiling]:
 
 
 def _of_typical_length(problem: Problem) -> Problem:
-    """For ranking alone. The length is within a factor of two, and one that no step divides."""
-    width = 16
+    """For ranking alone. A sequence's length is within a factor of two."""
+    if problem.taps == 1 or not is_sequence(problem):
+        return problem
+    width = 15  # Most steps divide this times 4 or 16, so that they overhang one more pixel at their worst.
     while 2 * width < problem.dy.size[2]:
         width *= 4
     x_size, dy_size = (1, 1, (width + 1) * problem.stride[2]), (1, 1, width + 1)
@@ -70,4 +75,4 @@ def _moved(model: TileSchedule, operands: Operands) -> TileSchedule:
     it = model.tiling
     step = step_of(operands.problem, it.step.samples, it.step.width, it.step.height)
     tiling = Tiling(operands, it.out_blocks, it.panels, it.chunks, it.shared_taps, step)
-    return schedule(tiling, model.most_splits, model.sms)
+    return schedule(tiling, model.most_splits, model.sms)._replace(stream_k=model.stream_k)

@@ -9,55 +9,65 @@ from gradw.kernels.traits import Traits
 
 SHARED_BYTES_PER_CLOCK = 128
 CHUNK_BYTES = 64 * 64 * 4
+IN_STEP_SECONDS, OUT_OF_STEP_L2_RATE = 50e-6, 1e13
+"""SMs load faster than this only while they read the same lines at once. In a longer launch they may
+drift apart, and the same plan then takes from 80 to 130 us."""
 
 
 class Costs(NamedTuple):
-    """Fitted to timings on an H100. Overlapped times add to the longest, so some factors are below 1."""
+    """Fitted to timings on an H200. Overlapped times add to the longest, so some factors are below 1."""
 
-    multiplying: float = 0.83
+    multiplying: float = 0.994
     """Over the tensor cores' nominal time."""
-    shared_traffic: float = 0.967
+    shared_traffic: float = 1.01
     """Over the nominal time of wgmma's reads from shared memory."""
-    filling: float = 0.54
+    filling: float = 0.368
     """Likewise, of the TMA's writes."""
-    converting: float = 0.971
+    converting: float = 0.999
     """Likewise, of all that passes through the converters."""
-    l2_bytes_per_clock: float = 60
-    straddling: float = 1.75
+    l2_bytes_per_clock: float = 88.2
+    straddling: float = 2.34
     """The cost of a row that lies across two cache lines."""
-    issue_clocks: float = 77.4
+    issue_clocks: float = 73.2
     """For a loader warp to issue one TMA copy."""
-    loader_clocks: float = 188
+    loader_clocks: float = 247
     """For it to work out where a step lies."""
-    step_clocks: float = 80
+    step_clocks: float = 70.6
     """What no overlap hides of each step."""
-    packed_step_clocks: float = 170
-    converted_step_clocks: float = 230
-    latency_clocks: float = 615
+    packed_step_clocks: float = 133
+    converted_step_clocks: float = 220
+    latency_clocks: float = 421
     """From a stage's release to its first new bytes."""
-    holding: float = 1.81
+    holding: float = 1.88
     """The steps for which the consumers hold a stage."""
-    promotion_clocks: float = 58.5
+    promotion_clocks: float = 78.9
     """For each chunk, where another warpgroup can multiply meanwhile."""
-    lone_promotion_clocks: float = 230
-    idle_relief: float = 0.188
+    lone_promotion_clocks: float = 158
+    idle_relief: float = 0.215
     """The share of idle SMs' time that the others win back, from the power and the bandwidth left over."""
-    store_bytes_per_clock: float = 16.6
-    start_seconds: float = 1.93e-6
-    barrier_seconds: float = 1.49e-6
-    reading_share: float = 1.19
+    store_bytes_per_clock: float = 20.3
+    handover_seconds: float = 1.08e-6
+    handing: float = 0.858
+    """What stream-K's handover takes besides, over the time of a store."""
+    straying: float = 0.366
+    """The share of a stray task's loads from memory that nothing hides."""
+    start_seconds: float = 1.43e-6
+    barrier_seconds: float = 1.38e-6
+    straggling_seconds: float = 9.86e-7
+    """SMs that all wait for memory do not finish together."""
+    reading_share: float = 1.21
     """Of the memory's rough bandwidth, as the next three are."""
-    writing_share: float = 1.24
-    packing_share: float = 0.876
-    reducing_share: float = 0.707
-    cached_reducing_rate: float = 3.61e12
-    early_reducing: float = 0.378
+    writing_share: float = 1.42
+    packing_share: float = 0.764
+    reducing_share: float = 0.762
+    cached_reducing_rate: float = 4.82e12
+    early_reducing: float = 0.418
     """What is left of a reduction's time when the packers do it."""
-    first_round_seconds: float = 9.72e-7
-    round_seconds: float = 1.92e-6
-    lone_drag: float = 0.884
+    first_round_seconds: float = 9.66e-7
+    round_seconds: float = 1.85e-6
+    lone_drag: float = 0.741
     """The time that one consumer warpgroup loses for each second of packing beside it."""
-    pair_drag: float = 0.388
+    pair_drag: float = 0.269
     rereading: float = 0.129
     """The share of the operands that later waves fetch from memory again, if the L2 cannot hold them."""
 
@@ -74,7 +84,7 @@ def step_clocks(tiling: Tiling, costs: Costs = FITTED) -> float:
     """The tensor cores, shared memory, the L2 and the loaders all work at once."""
     wgmmas, columns, converts = (
         tiling.wgmmas * tiling.warpgroups,
-        tiling.mma_columns,
+        tiling.mma_columns - (tiling.mma_columns - tiling.last_columns) / tiling.panels,
         tiling.operands.converts,
     )
     shared_bytes = costs.shared_traffic * wgmmas * 32 * (64 + columns) + (
@@ -96,20 +106,23 @@ def step_clocks(tiling: Tiling, costs: Costs = FITTED) -> float:
 def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> float:
     tiling, operands, steps = schedule.tiling, schedule.tiling.operands, schedule.task_steps
     bandwidth, chunks = traits.bytes_per_second, tiling.warpgroups * tiling.mma_columns / 64
-    waves = ceil_div(tiling.tiles * schedule.splits, schedule.sms)
+    stores = ceil_div(schedule.tasks, schedule.sms)
+    waves = schedule.tasks / schedule.sms if schedule.surplus else stores
     promotion = costs.lone_promotion_clocks if tiling.warpgroups == 1 else costs.promotion_clocks
     promoting = (steps - 1) // tiling.promotion_steps * chunks * promotion
-    idle = 1 - tiling.tiles * schedule.splits / (waves * schedule.sms)
-    task = (
-        (steps * step_clocks(tiling, costs) + promoting)
-        * (1 - costs.idle_relief * min(idle, 0.5))
-        / traits.clock_hz
-    )
+    idle = 1 - schedule.tasks / (waves * schedule.sms)
+    clocks = (steps * step_clocks(tiling, costs) + promoting) * (1 - costs.idle_relief * min(idle, 0.5))
+    task, task_bytes = clocks / traits.clock_hz, steps * (tiling.loaded_x_bytes + tiling.loaded_dy_bytes)
+    if waves * task > IN_STEP_SECONDS:
+        task = max(task, task_bytes * schedule.tasks / waves / OUT_OF_STEP_L2_RATE)
 
     # Each split reads terms of its own, so only waves within one split read the same ones again.
     read_bytes = operands.packed_bytes or operands.input_bytes
     rereads = max(0, tiling.tiles / schedule.sms - 1) ** 0.5 if read_bytes > 2 * CACHED_BYTES else 0
     rereading = costs.rereading * rereads * read_bytes / bandwidth
+    # Under stream-K, a task between two cuts is out of step with the others, and shares no loads with them.
+    strayed_bytes = schedule.surplus * task_bytes
+    straying = costs.straying * strayed_bytes * read_bytes / (read_bytes + 2 * CACHED_BYTES) / bandwidth
     if operands.packs:
         traffic = operands.input_bytes + operands.packed_bytes
         packing = max(traffic / (costs.packing_share * bandwidth), schedule.rounds * costs.round_seconds)
@@ -120,8 +133,12 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
         later_waves = _overlapped((waves - 1) * task, rereading)
         busy = costs.first_round_seconds + packing - beside + first_wave + later_waves
     else:
-        busy = _overlapped(waves * task, operands.input_bytes / (costs.reading_share * bandwidth) + rereading)
-    busy += waves * chunks * CHUNK_BYTES / costs.store_bytes_per_clock / traits.clock_hz
+        reading = operands.input_bytes / (costs.reading_share * bandwidth) + rereading
+        busy = _overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle))
+    store = chunks * CHUNK_BYTES / costs.store_bytes_per_clock / traits.clock_hz
+    busy += stores * store
+    if schedule.surplus:
+        busy += costs.handover_seconds + costs.handing * store + straying
     if schedule.reduces:
         busy += costs.barrier_seconds + _reducing_seconds(schedule, bandwidth, costs)
     else:

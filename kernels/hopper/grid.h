@@ -4,7 +4,9 @@
 typedef struct {
     uint barrier;     // arrivals at the grid barrier, and then departures from it
     uint left;        // warps that are done with `progress`
-    uint progress[];  // the work-groups that have packed each round; then the stored tasks of each early row of tiles
+    // The work-groups that have packed each round; then the stored tasks of each early row of tiles; then the flags
+    // of handover.h.
+    uint progress[];
 } Counters;
 
 #define row_counter(counters, batch, row) (counters->progress + batch.rounds + (row))
@@ -30,6 +32,18 @@ INLINE void announce(__global uint *counter) {
     if (get_local_id(0) % 32 == 0) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"((ulong)counter) : "memory");
 }
 
+// For a whole warp, whose stores the warp that takes the flag then sees.
+INLINE void raise_flag(__global uint *flag) {
+    warp_barrier();
+    announce(flag);
+}
+
+INLINE void take_flag(__global uint *flag) {
+    wait_for_count(flag, 1);
+    warp_barrier();
+    if (get_local_id(0) % 32 == 0) *flag = 0;
+}
+
 // For the consumers of all work-groups. The last departure wraps the counter to zero.
 INLINE void grid_barrier(__global Counters *counters) {
     consumers_barrier();
@@ -47,9 +61,10 @@ INLINE void announce_progress(__global Counters *counters, BatchShape batch) {
         packers_barrier();
         announce(counters->progress + round);
     }
-    for (uint next = get_group_id(0); is_early_task(next, batch); next += WORK_GROUPS) {
+    FOR_EACH_TASK(index) {
+        if (!is_early_task(index, batch)) continue;
         stored_barrier();
-        announce(row_counter(counters, batch, next / (TILE_COLUMNS * batch.splits)));
+        announce(row_counter(counters, batch, index / (TILE_COLUMNS * batch.splits)));
     }
 }
 
@@ -67,9 +82,9 @@ INLINE void wait_for_rounds(__global Counters *counters, uint rounds, uint neede
     asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// For the loader, the announcer and with REDUCES_EARLY one packer. The last of them on the chip clears `progress`.
+// For the loaders, the announcer and with REDUCES_EARLY one packer. The last of them on the chip clears `progress`.
 INLINE void leave_progress(__global Counters *counters, BatchShape batch) {
-    const uint last = (2 + REDUCES_EARLY) * WORK_GROUPS - 1;
+    const uint last = (FIRST_REFORMATTER + REDUCES_EARLY) * WORK_GROUPS - 1;
     uint lane = get_local_id(0) % 32, before = 0;
     warp_barrier();
     if (lane == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"((ulong)&counters->left), "r"(last) : "memory");

@@ -51,12 +51,11 @@ INLINE void load_tasks(int index, Pipeline pipeline, __local uchar *shared, cons
     int offset = piece * PLANE_BYTES + min(box, OUT_BLOCKS) * DY_BOX_BYTES + max(box - OUT_BLOCKS, 0) * (PANEL_BYTES / PANEL_BOXES);
     __local uchar *slot = CONVERTS ? shared + RAW_OFFSET + offset * (4 / OPERAND_BYTES) : shared + offset;
     uint packed_rounds = 0;
-    acquire_tensor_map(map);
 
-    for (int next = get_group_id(0); next < TILES * batch.splits; next += WORK_GROUPS) {
+    FOR_EACH_TASK(next) {
         Task task = task_at(next, batch);
         BoxPath path = box_path(task, piece, box);
-        for (uint step = task.split; step < batch.steps; step += batch.splits) {
+        for (uint step = task.split + task.first * batch.splits; step < task.end * batch.splits; step += batch.splits) {
             const uint across = CEIL_DIV(OUT_WIDTH, STEP_WIDTH), down = CEIL_DIV(OUT_HEIGHT, STEP_HEIGHT);
             int3 pixel = (int3)(step % across * STEP_WIDTH, step / across % down * STEP_HEIGHT, step / across / down % OUT_DEPTH);
             int sample = step / across / down / OUT_DEPTH * STEP_SAMPLES;

@@ -25,18 +25,21 @@ INLINE Descriptor x_slice(const __local uchar *x, int piece, int slice) {
 
 // The product of pieces i and j is 2^-8(i + j) of the whole, and those smaller than the last piece are left out.
 // The small ones go first, while a promotion has left the accumulators small too.
-INLINE void multiply_stage(float *accumulators, const __local uchar *dy, const __local uchar *x) {
+INLINE void multiply_stage(float *accumulators, const __local uchar *dy, const __local uchar *x, const bool is_last) {
     wgmma_fence();
     UNROLL for (int order = PLANES - 1; order >= 0; order--)
         UNROLL for (int slice = 0; slice < SLICES; slice++)
-            UNROLL for (int i = 0; i < DY_PIECES; i++)
-                if (i <= order && order - i < X_PIECES) wgmma(MMA_COLUMNS, accumulators, dy_slice(dy, i, slice), x_slice(x, order - i, slice));
+            UNROLL for (int i = 0; i < DY_PIECES; i++) {
+                if (i > order || order - i >= X_PIECES) continue;
+                if (is_last) wgmma_last_panel(accumulators, dy_slice(dy, i, slice), x_slice(x, order - i, slice));
+                else wgmma_panel(accumulators, dy_slice(dy, i, slice), x_slice(x, order - i, slice));
+            }
     wgmma_commit();
 }
 
-// Needs a barrier after it.
+// For the consumers, with a barrier after it.
 INLINE void write_ones(__local uchar *shared) {
-    for (int i = get_local_id(0); SUMS_BIAS && i < (SLABS_OFFSET - ONES_OFFSET) / 4; i += get_local_size(0))
+    for (int i = get_local_id(0); SUMS_BIAS && i < (SLABS_OFFSET - ONES_OFFSET) / 4; i += CONSUMER_THREADS)
         ((__local uint *)(shared + ONES_OFFSET))[i] = ONES;
     fence_for_wgmma();
 }
@@ -46,7 +49,7 @@ INLINE void sum_stage(float *accumulators, const __local uchar *dy, const __loca
     wgmma_fence();
     UNROLL for (int piece = DY_PIECES - 1; piece >= 0; piece--)
         UNROLL for (int slice = 0; slice < SLICES; slice++)
-            wgmma(8, accumulators, dy_slice(dy, piece, slice), descriptor(ones, 0, 1024));
+            wgmma_8(accumulators, dy_slice(dy, piece, slice), descriptor(ones, 0, 1024));
     wgmma_commit();
 }
 
@@ -73,21 +76,22 @@ INLINE void restore_pair(float *pair, float *promoted) {
         UNROLL for (int i = 0; i < 2 * SUMS_BIAS; i++) action(bias + 2 * i, promoted_bias + i);    \
     } while (0)
 
-INLINE void multiply_tasks(Pipeline pipeline, __local uchar *shared, BatchShape batch, __global float *partials,
-                           __global float *bias_partials, Epilogue *epilogue) {
+INLINE void multiply_tasks(Pipeline pipeline, __local uchar *shared, BatchShape batch, __global Counters *counters,
+                           __global float4 *handed, __global float *partials, __global float *bias_partials, Epilogue *epilogue) {
     int warpgroup = warp_uniform(get_local_id(0) / 128), out_block = warpgroup % OUT_BLOCKS, panel = warpgroup / OUT_BLOCKS;
     const __local uchar *dy = shared + out_block * DY_BOX_BYTES, *x = shared + X_OFFSET + panel * PANEL_BYTES;
     __local float *slab = (__local float *)(shared + SLABS_OFFSET) + get_local_id(0) / 32 * SLAB_FLOATS;
     const int used = MMA_COLUMNS / 2, bias_used = 4 * SUMS_BIAS;
 
-    for (int next = get_group_id(0); next < TILES * batch.splits; next += WORK_GROUPS) {
+    FOR_EACH_TASK(next) {
         Task task = task_at(next, batch);
         float accumulators[ACCUMULATORS], promoted[ACCUMULATORS / 2], bias[4], promoted_bias[2];
         UNROLL for (int i = 0; i < ACCUMULATORS; i++) accumulators[i] = promoted[i / 2] = 0;
         UNROLL for (int i = 0; i < 4; i++) bias[i] = promoted_bias[i / 2] = 0;
 
-        for (uint step = 0, due = first_promotion(warpgroup);; due += PROMOTION_STEPS) {
-            uint first = step, end = PROMOTES ? min(due, task.steps) : task.steps;
+        bool promotes = task.end - task.first > PROMOTION_STEPS;
+        for (uint step = task.first, due = promotes ? step + first_promotion(warpgroup) : task.end;; due += PROMOTION_STEPS) {
+            uint first = step, end = min(due, task.end);
             pin(accumulators, used);
             pin(bias, bias_used);
             do {
@@ -95,7 +99,8 @@ INLINE void multiply_tasks(Pipeline pipeline, __local uchar *shared, BatchShape 
                 int stage = pipeline.stage * STAGE_BYTES;
                 // The columns of tiles take turns, so that none falls behind.
                 if (SUMS_BIAS && panel == 0 && step % TILE_COLUMNS == task.column) sum_stage(bias, dy + stage, shared + ONES_OFFSET);
-                multiply_stage(accumulators, dy + stage, x + stage);
+                if (LAST_COLUMNS < MMA_COLUMNS && panel == PANELS - 1) multiply_stage(accumulators, dy + stage, x + stage, true);
+                else multiply_stage(accumulators, dy + stage, x + stage, false);
                 wgmma_wait(STEPS_IN_FLIGHT);
                 if (!STEPS_IN_FLIGHT || step != first) release_stage(&pipeline, STEPS_IN_FLIGHT);
                 advance_stage(&pipeline);
@@ -104,13 +109,18 @@ INLINE void multiply_tasks(Pipeline pipeline, __local uchar *shared, BatchShape 
             pin(accumulators, used);
             pin(bias, bias_used);
             if (STEPS_IN_FLIGHT) release_stage(&pipeline, 1);
-            if (!PROMOTES || step == task.steps) break;
+            if (step == task.end) break;
             FOR_ALL_PAIRS(promote_pair);
         }
 
-        if (PROMOTES) FOR_ALL_PAIRS(restore_pair);
+        if (promotes) FOR_ALL_PAIRS(restore_pair);
+        if (task.hands_over) {
+            hand_over(accumulators, bias, handed, counters, batch);
+            continue;
+        }
+        if (task.first) take_over(accumulators, bias, handed, counters, batch);
+        if (SUMS_BIAS && panel == 0) store_bias((float2)(bias[0], bias[2]), task, task.row * OUT_BLOCKS + out_block, bias_partials);
         store_tile(accumulators, task, task.row * OUT_BLOCKS + out_block, task.column * PANELS + panel, slab, partials, epilogue);
         if (is_early_task(next, batch)) stored_barrier();
-        if (SUMS_BIAS && panel == 0) store_bias((float2)(bias[0], bias[2]), task, task.row * OUT_BLOCKS + out_block, bias_partials);
     }
 }

@@ -7,7 +7,7 @@ from math import gcd
 
 from gradw.kernels.hopper.pack import Packing
 from gradw.kernels.hopper.strides import TMA_ALIGNMENT, aligned_to, flattened
-from gradw.kernels.plan import Operand, Scratch, ceil_div
+from gradw.kernels.plan import Operand, Scratch, ceil_div, round_up
 from gradw.kernels.problem import ITEM_BYTES, DType, Problem, Tensor
 
 OVERREAD_BYTES = 4096
@@ -78,6 +78,11 @@ class Operands:
     @property
     def packs_quads(self) -> bool:
         return self.packs and self.layout is Layout.K_QUADS
+
+    def box_channels(self, source: TmaTensor) -> int:
+        """The TMA is slow to fill a row with zeros, and a swizzled row keeps its length in a narrow box."""
+        is_swizzled = self.layout is Layout.MN_MAJOR and not self.converts
+        return min(64, round_up(source.group_pitch, 8)) if is_swizzled else 64
 
     @cached_property
     def item_bytes(self) -> int:

@@ -6,12 +6,16 @@ typedef struct {
     uint phase;
 } Pipeline;
 
-// Needs a barrier after it. A stage is full after `fillers` arrivals, and empty after `readers`.
-INLINE Pipeline open_pipeline(__local ulong *mbarriers, int stages, int fillers, int readers) {
-    int thread = get_local_id(0);
-    if (thread < 2 * stages)
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarriers + thread)), "r"(thread < stages ? fillers : readers) : "memory");
-    return (Pipeline){mbarriers, mbarriers + stages, stages, 0, 0};
+INLINE Pipeline pipeline_at(__local ulong *mbarriers, int stages) { return (Pipeline){mbarriers, mbarriers + stages, stages, 0, 0}; }
+
+// For the consumers, with a barrier after it. A stage is full after `fillers` arrivals, and empty after `readers`.
+// The warps share out the mbarriers, since one warp's lanes would initialise them one by one.
+INLINE void open_pipeline(Pipeline pipeline, int fillers, int readers) {
+    int warp = warp_uniform(get_local_id(0) / 32);
+    UNROLL for (int first = 0; first < 2 * pipeline.stages; first += CONSUMER_THREADS / 32)
+        if (first + warp < 2 * pipeline.stages && get_local_id(0) % 32 == 0)
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(pipeline.full + first + warp)),
+                         "r"(first + warp < pipeline.stages ? fillers : readers) : "memory");
 }
 
 INLINE void advance_stage(Pipeline *pipeline) {

@@ -44,23 +44,13 @@ INLINE Descriptor descriptor(const __local uchar *start, int leading, int stride
 }
 INLINE Descriptor moved(Descriptor operand, int bytes) { return upsample((uint)(operand >> 32), (uint)operand + bytes / 16); }
 
-#define EIGHT(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FOUR(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define EIGHT(d, i) FOUR(d, i), FOUR(d, i + 4)
 #define CHUNK(d, i) EIGHT(d, i), EIGHT(d, i + 8), EIGHT(d, i + 16), EIGHT(d, i + 24)
-#define REGISTERS_8(d) "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-#define REGISTERS_16(d) EIGHT(d, 0)
-#define REGISTERS_32(d) REGISTERS_16(d), EIGHT(d, 8)
-#define REGISTERS_64(d) CHUNK(d, 0)
-#define REGISTERS_128(d) REGISTERS_64(d), CHUNK(d, 32)
-#define REGISTERS_192(d) REGISTERS_128(d), CHUNK(d, 64)
-#define REGISTERS_256(d) REGISTERS_192(d), CHUNK(d, 96)
-#define TEN(tens) ",%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9"
-#define NAMES_8 "%2,%3,%4,%5"
-#define NAMES_16 NAMES_8 ",%6,%7,%8,%9"
-#define NAMES_32 NAMES_16 ",%10,%11,%12,%13,%14,%15,%16,%17"
-#define NAMES_64 NAMES_16 TEN(1) TEN(2) ",%30,%31,%32,%33"
-#define NAMES_128 NAMES_64 ",%34,%35,%36,%37,%38,%39" TEN(4) TEN(5) ",%60,%61,%62,%63,%64,%65"
-#define NAMES_192 NAMES_128 ",%66,%67,%68,%69" TEN(7) TEN(8) ",%90,%91,%92,%93,%94,%95,%96,%97"
-#define NAMES_256 NAMES_192 ",%98,%99" TEN(10) TEN(11) TEN(12)
+#define CHUNKS_1(d) CHUNK(d, 0)
+#define CHUNKS_2(d) CHUNKS_1(d), CHUNK(d, 32)
+#define CHUNKS_3(d) CHUNKS_2(d), CHUNK(d, 64)
+#define CHUNKS_4(d) CHUNKS_3(d), CHUNK(d, 96)
 
 #if IS(OPERAND_TYPE, float32)
 #define WGMMA_KIND "k8.f32.tf32.tf32"
@@ -80,13 +70,15 @@ INLINE Descriptor moved(Descriptor operand, int bytes) { return upsample((uint)(
 
 // Starts d[64 x columns] += a b over 32 bytes' worth of terms, for one warpgroup. With row = 16*warp + lane/4,
 // d[4*j + {0, 1}] are (row, 8*j + 2*(lane%4) + {0, 1}), and d[4*j + {2, 3}] lie eight rows further down.
-#define wgmma(columns, d, a, b)                                                           \
-    do {                                                                                  \
-        Descriptor left = (a), right = (b);                                               \
-        asm volatile("//sm90a wgmma.mma_async.sync.aligned.m64n" TEXT(columns) WGMMA_KIND \
-                     " {" JOIN(NAMES_, columns) "},%0,%1,1,1,1" WGMMA_TRANSPOSES ";"      \
-                     : "+l"(left), "+l"(right), JOIN(REGISTERS_, columns)(d));            \
+#define WGMMA(columns, names, a, b, registers)                                                                      \
+    do {                                                                                                            \
+        Descriptor left = (a), right = (b);                                                                         \
+        asm volatile("//sm90a wgmma.mma_async.sync.aligned.m64n" TEXT(columns) WGMMA_KIND " {" names "},%0,%1,1,1,1" \
+                     WGMMA_TRANSPOSES ";" : "+l"(left), "+l"(right), registers);                                    \
     } while (0)
+#define wgmma_panel(d, a, b) WGMMA(MMA_COLUMNS, ACCUMULATOR_NAMES, a, b, JOIN(CHUNKS_, CHUNKS)(d))
+#define wgmma_last_panel(d, a, b) WGMMA(LAST_COLUMNS, LAST_ACCUMULATOR_NAMES, a, b, JOIN(CHUNKS_, CHUNKS)(d))
+#define wgmma_8(d, a, b) WGMMA(8, "%2,%3,%4,%5", a, b, FOUR(d, 0))
 
 INLINE void wgmma_fence(void) { asm volatile("//sm90a wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit(void) { asm volatile("//sm90a wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -95,9 +95,10 @@ INLINE void emit_totals(const Reduction it, const __local float *sums, uint firs
     }
 }
 
-// Otherwise the L2 would write these lines to memory, though nothing reads them again.
+// Otherwise the L2 would write these lines to memory, though nothing reads them again. Streamed inputs do not push
+// them out, so then this would only take time.
 INLINE void discard_partials(const Reduction it, const __global float *partials, uint splits, uint first_line, uint end, uint thread) {
-    for (uint i = thread; i < splits * it.lines; i += it.threads)
+    for (uint i = thread; !STREAMS_INPUTS && i < splits * it.lines; i += it.threads)
         if (first_line + i % it.lines < end) discard_line(partials + 32 * ((long)(i / it.lines) * all_lines(it) + first_line + i % it.lines));
 }
 

@@ -2,7 +2,7 @@
 // the loaders, which issue TMA copies, and last any that pack or convert. With PACKS, one between them announces
 // to the other work-groups what has been packed or stored.
 
-#define ANNOUNCER 1
+#define ANNOUNCER LOADER_WARPS
 #define FIRST_REFORMATTER (PRODUCER_THREADS / 32 - REFORMATTING_WARPS)
 
 // Negative for a consumer.
@@ -29,9 +29,9 @@ INLINE void consumers_barrier(void) { asm volatile("bar.sync 1, " TEXT(CONSUMER_
 // The consumers, who have stored a task, and their announcer.
 INLINE void stored_barrier(void) { asm volatile("bar.sync 4, %0;" ::"n"(CONSUMER_THREADS + 32) : "memory"); }
 
-// The warps that write the tensor maps, and those that use them.
-#define MAP_WARPS (LOADER_WARPS > 2 ? LOADER_WARPS : 2)
-INLINE void maps_barrier(void) { asm volatile("bar.sync 5, %0;" ::"n"(32 * MAP_WARPS) : "memory"); }
+// All who write or use the tensor maps or the mbarriers. The packers start without them.
+#define SETUP_WARPS (PACKS ? FIRST_REFORMATTER : PRODUCER_THREADS / 32)
+INLINE void setup_barrier(void) { asm volatile("bar.sync 5, %0;" ::"n"(CONSUMER_THREADS + 32 * SETUP_WARPS) : "memory"); }
 
 // The packers and their announcer.
 INLINE void packers_barrier(void) { asm volatile("bar.sync 2, %0;" ::"n"(32 * (1 + REFORMATTING_WARPS)) : "memory"); }

@@ -10,7 +10,7 @@ from gradw.kernels.problem import FLOAT_BYTES
 
 CACHED_BYTES = 24 << 20
 """Half of the L2, as each half of the chip keeps its own copy of what all read."""
-MOST_STREAMED_READS = 8
+MOST_STREAMED_READS = 16
 MOST_TASK_WGMMAS = 8192
 """Beyond this, what a promotion leaves in the accumulators is no longer small."""
 
@@ -24,31 +24,38 @@ class TileSchedule(NamedTuple):
     """Of packing."""
     x_warps: int
     """The packers that take `x`."""
+    stream_k: bool = False
+    """Whether the work of a partial last wave is shared by all SMs."""
 
     def __str__(self) -> str:
         splits = (
             f"{self.splits}" if self.splits == self.most_splits else f"{self.splits} of {self.most_splits}"
         )
-        return f"{self.tiling}, split {splits}"
+        return f"{self.tiling}, split {splits}" + (", stream-K" if self.stream_k else "")
 
     @property
     def splits(self) -> int:
         return min(self.most_splits, self.tiling.step.per_batch)
 
     @property
+    def tasks(self) -> int:
+        return self.tiling.tiles * self.splits
+
+    @property
+    def surplus(self) -> int:
+        """The tasks that stream-K adds to the first wave."""
+        return self.tasks % self.sms if self.stream_k and self.tasks > self.sms else 0
+
+    @property
     def task_steps(self) -> int:
         return ceil_div(self.tiling.step.per_batch, self.splits)
 
     @property
-    def promotes(self) -> bool:
-        """Always for split values, since only tiny sums could do without and would need another program."""
-        return self.tiling.operands.planes > 1 or self.task_steps > self.tiling.promotion_steps
-
-    @property
     def streams_inputs(self) -> bool:
         """Whether few tasks read each input, and all at about the same time."""
-        tiling = self.tiling
-        loaded_bytes = tiling.tiles * tiling.step.per_batch * (tiling.loaded_x_bytes + tiling.loaded_dy_bytes)
+        tiling, problem = self.tiling, self.tiling.operands.problem
+        steps = problem.terms / tiling.step.terms
+        loaded_bytes = tiling.tiles * steps * (tiling.loaded_x_bytes + tiling.loaded_dy_bytes)
         is_seldom_reread = loaded_bytes <= MOST_STREAMED_READS * tiling.operands.input_bytes
         return is_seldom_reread and tiling.tiles <= self.sms and not tiling.operands.packs
 
@@ -69,7 +76,8 @@ class TileSchedule(NamedTuple):
         Only weights whose taps are innermost make that worth it: they need a reduction without any split.
         """
         tiling = self.tiling
-        before_last_wave = (tiling.tiles * self.splits - 1) // self.sms * self.sms
+        full_waves = (self.tasks - self.surplus - 1) // self.sms
+        before_last_wave = full_waves and full_waves * self.sms + self.surplus
         if not before_last_wave or not tiling.operands.packs or not self.reduces:
             return 0
         if self.outs_innermost or self.weights.strip == 1:
@@ -116,10 +124,15 @@ def schedule(tiling: Tiling, splits: int, sms: int) -> TileSchedule:
 
 
 def schedules(tiling: Tiling, sms: int) -> list[TileSchedule]:
-    """With the fewest splits, and with those that just fill some number of waves, or half of one."""
+    """With the fewest splits, and with those that just fill some number of waves, or half of one.
+
+    Stream-K needs only the splits that give it more than one wave.
+    """
     least = schedule(tiling, 1, sms)
     tiles, fewest = tiling.tiles, least.most_splits
     waves = tiles * fewest // sms
     filling = [sms // 2 // tiles, *(wave * sms // tiles for wave in range(waves, waves + 4))]
     more = sorted({splits for splits in filling if splits > fewest and tiling.step.per_batch > 1})
-    return [least, *(least._replace(most_splits=splits) for splits in more)]
+    found = [least, *(least._replace(most_splits=splits) for splits in more)]
+    streamed = least._replace(most_splits=max(fewest, sms // tiles + 1), stream_k=True)
+    return [*found, streamed] if streamed.surplus else found

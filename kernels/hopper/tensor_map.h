@@ -10,12 +10,7 @@
     SET_EXTENT("box_dim", axis, shape.box[axis]);                                            \
     SET_EXTENT("element_stride", axis, shape.steps[axis])
 
-// Before a thread's first use of a map. A prefetch of the map after this costs 1 to 2 us.
-INLINE void acquire_tensor_map(const __global uchar *map) {
-    asm volatile("//sm90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"((ulong)map) : "memory");
-}
-
-// For a whole warp, which drafts the map in shared memory.
+// For a whole warp, which drafts the map in shared memory. After a barrier, the rest of the work-group may use it.
 INLINE void write_tensor_map(__global uchar *map, __local uchar *room, const __global void *tensor, const TensorMapShape shape, int samples) {
     uint draft = shared_address(room);
     if (get_local_id(0) % 32 == 0) {
@@ -35,5 +30,6 @@ INLINE void write_tensor_map(__global uchar *map, __local uchar *room, const __g
     warp_barrier();
     asm volatile("//sm90a tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
                  ::"l"((ulong)map), "r"(draft) : "memory");
-    acquire_tensor_map(map);
+    // A prefetch of the map after this costs 1 to 2 us.
+    asm volatile("//sm90a fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"((ulong)map) : "memory");
 }

@@ -49,7 +49,7 @@ def _map(
     """The axes are in the order that they have in shared memory, and that `load.h` gives coordinates in."""
     operands, step, tensor = tiling.operands, tiling.step, source.tensor
     channel_count = operands.problem.groups * source.group_pitch * (source.pieces if source.packing else 1)
-    channels = _Axis(channel_count, tensor.strides[1], 64)
+    channels = _Axis(channel_count, tensor.strides[1], operands.box_channels(source))
     samples = _Axis(min(operands.problem.samples, 2), tensor.strides[0], step.samples)
     if operands.packs_quads:
         channels, samples = _Axis(4 * channel_count, 1, 256), samples._replace(box=step.samples // 4)

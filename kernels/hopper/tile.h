@@ -31,46 +31,20 @@
 // A packed copy holds quads already. Converters get single samples from the TMA.
 #define PACKS_QUADS (PACKS && OPERAND_LAYOUT == K_QUADS)
 
-// One split of K for one tile. The splits take the steps in turn, so that all of them move through the batch
-// together, behind the packers.
-typedef struct {
-    int group, row, column;
-    uint split, steps;
-} Task;
-
-// Tasks that run side by side take the same steps and, as far as possible, the same channels, so that they share
-// their loads in the L2. Where writing the weights takes longest, they take neighbouring weights instead.
-INLINE Task task_at(uint index, BatchShape batch) {
-    if (REDUCES_EARLY) {  // which needs rows of tiles to finish one after another
-        uint row = index / TILE_COLUMNS / batch.splits, split = index / TILE_COLUMNS % batch.splits;
-        return (Task){row / TILE_ROWS, row % TILE_ROWS, index % TILE_COLUMNS, split, CEIL_DIV(batch.steps - split, batch.splits)};
-    }
-    uint tile = index % (TILE_ROWS * TILE_COLUMNS), split = index / TILES;
-    bool rows_first = BOUND_BY_WEIGHTS ? OUTS_INNERMOST : TILE_ROWS * OUT_BLOCKS <= TILE_COLUMNS * PANELS * CHUNKS;
-    return (Task){
-        .group = index % TILES / (TILE_ROWS * TILE_COLUMNS),
-        .row = rows_first ? tile % TILE_ROWS : tile / TILE_COLUMNS,
-        .column = rows_first ? tile / TILE_ROWS : tile % TILE_COLUMNS,
-        .split = split,
-        .steps = CEIL_DIV(batch.steps - split, batch.splits),
-    };
-}
-
-INLINE bool is_early_task(uint index, BatchShape batch) { return REDUCES_EARLY && index < batch.early_rows * TILE_COLUMNS * batch.splits; }
-
 // A chunk past the last has a tap outside the kernel.
 typedef struct {
     int channel, depth, height, width;
 } Chunk;
 
 INLINE Chunk chunk_at(uint panel, uint chunk) {
-    uint unit = SHARED_TAPS ? panel : panel * CHUNKS + chunk, taps = unit / IN_BLOCKS;
-    uint widths = SHARED_TAPS ? CEIL_DIV(KERNEL_WIDTH, CHUNKS) : KERNEL_WIDTH;
+    const uint row_panels = CEIL_DIV(KERNEL_WIDTH, CHUNKS);
+    uint unit = SHARED_TAPS ? panel / row_panels : panel * CHUNKS + chunk, taps = unit / IN_BLOCKS;
+    uint rows = SHARED_TAPS ? taps : taps / KERNEL_WIDTH;
     return (Chunk){
         .channel = unit % IN_BLOCKS * 64,
-        .depth = taps / widths / KERNEL_HEIGHT,
-        .height = taps / widths % KERNEL_HEIGHT,
-        .width = SHARED_TAPS ? taps % widths * CHUNKS + chunk : taps % widths,
+        .depth = rows / KERNEL_HEIGHT,
+        .height = rows % KERNEL_HEIGHT,
+        .width = SHARED_TAPS ? panel % row_panels * CHUNKS + chunk : taps % KERNEL_WIDTH,
     };
 }
 

@@ -62,7 +62,9 @@ class Tiling:
         self.stage_bytes = operands.planes * plane_bytes
         self.raw_stage_bytes = plane_bytes * 4 // operands.item_bytes if operands.converts else 0
         self.loaded_x_bytes, self.loaded_dy_bytes = (
-            terms * (64 * 4 if operands.converts else term_bytes * source.pieces)
+            terms
+            * operands.box_channels(source)
+            * (4 if operands.converts else operands.item_bytes * source.pieces)
             for terms, source in ((panels * panel_terms, operands.x), (out_blocks * step.terms, operands.dy))
         )
         self.stages, self.raw_stages = self._stages()
@@ -85,11 +87,19 @@ class Tiling:
 
     @property
     def mma_columns(self) -> int:
-        """The N of each wgmma."""
+        """The N of each wgmma. It stops short where every panel ends with the last of the input channels."""
         in_channels = self.operands.problem.in_channels
-        if self.chunks > 1 or in_channels > 32:
-            return 64 * self.chunks
-        return max(8, 1 << (in_channels - 1).bit_length())
+        in_blocks = ceil_div(in_channels, 64)
+        ends_channels = in_blocks == 1 or (not self.shared_taps and self.chunks % in_blocks == 0)
+        return 64 * self.chunks - (-in_channels % 64 // 8 * 8 if ends_channels else 0)
+
+    @property
+    def last_columns(self) -> int:
+        """The N of the last panel. It leaves out the spare taps of a tile that spans the kernel's width."""
+        spare_taps = self.panels * self.chunks - self.operands.problem.kernel[2]
+        # With one tap left, reading dy would take as long as the spare taps do.
+        is_short = self.shared_taps and 0 < spare_taps < self.chunks - 1
+        return self.mma_columns - 64 * spare_taps * is_short
 
     @property
     def consumer_threads(self) -> int:
@@ -151,7 +161,7 @@ def tilings(operands: Operands) -> Iterator[list[Tiling]]:
         shares_nothing = shared and not 1 < chunks <= problem.kernel[2]
         if not oversized and not shares_nothing and _has_registers(operands, out_blocks * panels, chunks):
             options = (Tiling(operands, out_blocks, panels, chunks, shared, step) for step in steps)
-            if valid := list(filter(_is_valid, options)):
+            if valid := list(filter(is_valid, options)):
                 yield valid
 
 
@@ -204,7 +214,7 @@ def _suits_any_stride(operands: Operands, step: Step) -> bool:
     return step.samples == 4 if operands.layout is Layout.K_QUADS else step.samples % 8 == 0
 
 
-def _is_valid(tiling: Tiling) -> bool:
+def is_valid(tiling: Tiling) -> bool:
     operands, step = tiling.operands, tiling.step
     problem, across = operands.problem, operands.problem.stride[2]
     if tiling.stages < 2 or (operands.converts and tiling.raw_stages < 2):

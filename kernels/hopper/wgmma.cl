@@ -7,6 +7,7 @@
 
 #include "common/tensor.h"
 #include "hopper/tile.h"
+#include "hopper/tasks.h"
 #include "hopper/ptx.h"
 
 #define EPILOGUE_WIDTH 4
@@ -24,11 +25,16 @@
 #include "hopper/load.h"
 #include "hopper/reduce.h"
 #include "hopper/store.h"
+#include "hopper/handover.h"
 #include "hopper/mainloop.h"
 
+INLINE void prefetch_head(const __global uchar *tensor, uint bytes) {
+    if (get_local_id(0) % 32 == 0 && bytes) prefetch_to_l2(tensor + get_group_id(0) * bytes, bytes);
+}
+
 INLINE void convert_tasks(Pipeline raw, Pipeline operands, __local uchar *shared, BatchShape batch, int thread) {
-    for (int next = get_group_id(0); next < TILES * batch.splits; next += WORK_GROUPS)
-        for (uint left = task_at(next, batch).steps; left; left--) {
+    FOR_EACH_TASK(next)
+        for (Task task = task_at(next, batch); task.first < task.end; task.first++) {
             wait_full(&raw);
             wait_empty(&operands);
             convert_stage(shared + RAW_OFFSET + raw.stage * RAW_STAGE_BYTES, shared + operands.stage * STAGE_BYTES, thread);
@@ -43,30 +49,25 @@ INLINE void convert_tasks(Pipeline raw, Pipeline operands, __local uchar *shared
 
 __kernel __attribute__((reqd_work_group_size(CONSUMER_THREADS + PRODUCER_THREADS, 1, 1)))
 void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __global uchar *dy, __global uint4 *packed_dy,
-                    __global uchar *maps, BatchShape batch, __global Counters *counters, __global float *partials,
-                    __global float *bias_partials, EPILOGUES) {
+                    __global uchar *maps, BatchShape batch, __global Counters *counters, __global float4 *handed,
+                    __global float *partials, __global float *bias_partials, EPILOGUES) {
     __local uchar shared[SHARED_BYTES] __attribute__((aligned(1024)));
     __local ulong mbarriers[2 * (STAGES + RAW_STAGES)];
     start_with_registers(START_REGISTERS);
+    Pipeline operands = pipeline_at(mbarriers, STAGES), raw = pipeline_at(mbarriers + 2 * STAGES, RAW_STAGES);
 
-    // Memory would otherwise idle until the tensor maps are written.
-    if (!PACKS && get_local_id(0) == 32 && batch.x_head) prefetch_to_l2(x + get_group_id(0) * batch.x_head, batch.x_head);
-    if (!PACKS && get_local_id(0) == 64 && batch.dy_head) prefetch_to_l2(dy + get_group_id(0) * batch.dy_head, batch.dy_head);
-    Pipeline operands = open_pipeline(mbarriers, STAGES, CONVERTS ? REFORMATTING_WARPS : 1, CONSUMER_THREADS / 32);
-    Pipeline raw = open_pipeline(mbarriers + 2 * STAGES, RAW_STAGES, 1, REFORMATTING_WARPS);
-    write_ones(shared);
-    barrier(CLK_LOCAL_MEM_FENCE);
-
+    // The producers write the tensor maps while the consumers set up shared memory.
     int producer = producer_warp();
     if (producer >= 0) {
+        // Memory would otherwise idle until the tensor maps are written.
+        if (!PACKS && producer == 2) prefetch_head(x, batch.x_head);
+        if (!PACKS && producer == 3) prefetch_head(dy, batch.dy_head);
         maps += get_group_id(0) * 2 * TENSOR_MAP_BYTES;
-        if (producer < MAP_WARPS) {
-            // The consumers need their slabs only after a stage is loaded.
-            write_map(producer, maps, shared + SLABS_OFFSET, PACKS_X ? (const __global uchar *)packed_x : x,
-                      PACKS_DY ? (const __global uchar *)packed_dy : dy, batch);
-            maps_barrier();
-        }
+        // The consumers need their slabs only after a stage is loaded.
+        write_map(producer, maps, shared + SLABS_OFFSET, PACKS_X ? (const __global uchar *)packed_x : x,
+                  PACKS_DY ? (const __global uchar *)packed_dy : dy, batch);
         give_up_registers(PRODUCER_REGISTERS);
+        if (producer < SETUP_WARPS) setup_barrier();
         int reformatter = producer - FIRST_REFORMATTER;
         if (PACKS && reformatter >= 0) pack_tensors(x, packed_x, dy, packed_dy, batch, reformatter);
         if (CONVERTS && reformatter >= 0) convert_tasks(raw, operands, shared, batch, 32 * reformatter + get_local_id(0) % 32);
@@ -78,9 +79,13 @@ void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __g
         }
         if (PACKS && reformatter < REDUCES_EARLY) leave_progress(counters, batch);
     } else {
+        open_pipeline(operands, CONVERTS ? REFORMATTING_WARPS : 1, CONSUMER_THREADS / 32);
+        open_pipeline(raw, 1, REFORMATTING_WARPS);
+        write_ones(shared);
+        setup_barrier();
         claim_registers(CONSUMER_REGISTERS);
         Epilogue weights = OPEN_EPILOGUE(weight), bias = OPEN_EPILOGUE(bias);
-        multiply_tasks(operands, shared, batch, partials, bias_partials, &weights);
+        multiply_tasks(operands, shared, batch, counters, handed, partials, bias_partials, &weights);
         if (REDUCES || SUMS_BIAS) grid_barrier(counters);
         reduce_the_rest(partials, bias_partials, batch, (__local float *)shared, &weights, &bias);
     }

@@ -12,12 +12,12 @@ from gradw.kernels.hopper.operands import Layout
 from gradw.kernels.hopper.schedule import TileSchedule
 from gradw.kernels.hopper.tiling import ONES_BYTES, WARPGROUP_SLAB_BYTES, Tiling
 from gradw.kernels.plan import Counters, Declined, Launch, Operand, Plan, Scratch, Source
-from gradw.kernels.problem import Problem
+from gradw.kernels.problem import FLOAT_BYTES, Problem
 from gradw.kernels.records import Int, Record, UInt
 from gradw.kernels.traits import Traits
 
 CANDIDATES = 8
-HEAD_BYTES = 2 << 20
+HEAD_BYTES = 3 << 20
 """Of the inputs, prefetched as the kernel starts. More would delay the first stage."""
 OLDEST_DRIVER = 555
 """That of CUDA 12.5. Before it, `tensormap.replace` takes strides in units of 16 bytes."""
@@ -30,8 +30,13 @@ class BatchShape(Record):
     samples: UInt
     """As the loaders count them, which may be each pixel."""
     stored_samples: UInt
-    steps: UInt
     splits: UInt
+    fewest_steps: UInt
+    """Of any split."""
+    longer_splits: UInt
+    """The first so many have a step more."""
+    surplus: UInt
+    """The tasks that stream-K adds to the first wave."""
     rounds: UInt
     early_rows: UInt
     x_head: UInt
@@ -79,11 +84,14 @@ def plans(problem: Problem, traits: Traits) -> list[Plan]:
 def plan(problem: Problem, traits: Traits, schedule: TileSchedule) -> Plan:
     tiling, operands = schedule.tiling, schedule.tiling.operands
     batch = _batch_shape(problem, schedule)
+    handing_threads = schedule.stream_k * schedule.work_groups * tiling.consumer_threads
+    handed_bytes = (tiling.mma_columns // 2 + 4) * FLOAT_BYTES  # with a vector for the bias
     arguments = (
         *(Operand.X, operands.x.scratch(Operand.X), Operand.DY, operands.dy.scratch(Operand.DY)),
         Scratch("tensor maps", 2 * schedule.work_groups * tensor_map.TENSOR_MAP_BYTES),
         batch.packed(),
-        Counters(2 + schedule.rounds + schedule.early_rows),
+        Counters(2 + schedule.rounds + schedule.early_rows + handing_threads // 32),
+        Scratch("handed sums", handing_threads * handed_bytes) if schedule.stream_k else None,
         schedule.weights.scratch if schedule.reduces else None,
         schedule.bias and schedule.bias.scratch,
         Operand.EPILOGUES,
@@ -112,8 +120,10 @@ def _batch_shape(problem: Problem, schedule: TileSchedule) -> BatchShape:
     return BatchShape(
         samples=operands.problem.samples,
         stored_samples=operands.stored_samples,
-        steps=tiling.step.per_batch,
         splits=schedule.splits,
+        fewest_steps=tiling.step.per_batch // schedule.splits,
+        longer_splits=tiling.step.per_batch % schedule.splits,
+        surplus=schedule.surplus,
         rounds=schedule.rounds,
         early_rows=schedule.early_rows,
         x_head=x_head,
@@ -163,6 +173,9 @@ def _tile_macros(tiling: Tiling) -> dict[str, int | str]:
         "PANELS": tiling.panels,
         "CHUNKS": tiling.chunks,
         "MMA_COLUMNS": tiling.mma_columns,
+        "ACCUMULATOR_NAMES": _accumulator_names(tiling.mma_columns),
+        "LAST_COLUMNS": tiling.last_columns,
+        "LAST_ACCUMULATOR_NAMES": _accumulator_names(tiling.last_columns),
         "SHARED_TAPS": tiling.shared_taps,
         "PANEL_BOXES": tiling.panel_boxes,
         "X_BOX_WIDTH": tiling.x_box_width,
@@ -171,6 +184,11 @@ def _tile_macros(tiling: Tiling) -> dict[str, int | str]:
         "STEP_HEIGHT": tiling.step.height,
         "PROMOTION_STEPS": tiling.promotion_steps,
     }
+
+
+def _accumulator_names(columns: int) -> str:
+    """As a string for the assembly statement, which numbers them after its two descriptors."""
+    return '"' + ",".join(f"%{2 + index}" for index in range(columns // 2)) + '"'
 
 
 def _shared_memory_macros(schedule: TileSchedule) -> dict[str, int]:
@@ -231,7 +249,7 @@ def _output_macros(schedule: TileSchedule) -> dict[str, int | str]:
     # A few work-groups are kept for the bias, so that it is summed while the others sum the weights.
     spare = schedule.work_groups // 32 if bias else 0
     macros: dict[str, int | str] = {
-        "PROMOTES": schedule.promotes,
+        "STREAM_K": schedule.stream_k,
         "REDUCES": schedule.reduces,
         "OUTS_INNERMOST": schedule.outs_innermost,
         "BOUND_BY_WEIGHTS": schedule.is_bound_by_weights,

@@ -20,30 +20,31 @@ IMAGE, HALVED = (1, 7, 12), (1, 4, 6)
 EMULATED_CASES = 2
 
 ROWS = make_problem(300, (1, 100, 72), **LAST)
+WIDE_ROWS = make_problem(320, (1, 200, 136), dtypes=HALF, **LAST)
 POINTWISE = make_problem(3, (2, 70, 24), IMAGE, IMAGE)
 CONVOLUTION = make_problem(7, (1, 20, 68), IMAGE, IMAGE, **WINDOW)
 STRIDED = make_problem(15, (2, 12, 8), IMAGE, HALVED, stride=(1, 2, 2), **WINDOW, **LAST)
 CASES = {
-    "rows": (ROWS, "converted bfloat16 x6, 2x1 of 64x128"),
-    "tf32 convolution": (replace(CONVOLUTION, math="tf32"), "packed tf32, 2x1 of 64x192 sharing"),
+    "rows": (ROWS, "converted bfloat16 x6, 2x1 of 64x104, step 32x1x1, split 5, stream-K"),
+    "tf32 convolution": (replace(CONVOLUTION, math="tf32"), "packed tf32, 2x1 of 64x152 sharing"),
     "rows, packed": (ROWS, "packed bfloat16 x6, 1x2"),
     "bf16x3 rows": (replace(ROWS, math="bf16x3"), "converted bfloat16 x3, 1x2"),
-    "tf32 rows": (replace(ROWS, math="tf32"), "converted tf32, 2x1 of 64x128"),
-    "wide tf32 rows": (make_problem(100, (1, 200, 72), math="tf32", **LAST), "converted tf32, 2x1 of 64x256"),
+    "tf32 rows": (replace(ROWS, math="tf32"), "converted tf32, 2x1 of 64x104"),
+    "wide tf32 rows": (make_problem(100, (1, 200, 72), math="tf32", **LAST), "converted tf32, 2x1 of 64x200"),
     "tf32 rows, packed": (make_problem(301, (1, 250, 70), math="tf32"), "packed tf32, 1x2 of 64x128"),
     "few inputs": (make_problem(300, (1, 8, 136), **LAST), "converted bfloat16 x6, 2x1 of 64x8,"),
-    "few inputs, 16-bit": (make_problem(300, (1, 24, 136), dtypes=HALF, **LAST), "2x1 of 64x32,"),
-    "pointwise": (POINTWISE, "converted bfloat16 x6, 1x1 of 64x128"),
+    "few inputs, 16-bit": (make_problem(300, (1, 24, 136), dtypes=HALF, **LAST), "2x1 of 64x24,"),
+    "pointwise": (POINTWISE, "converted bfloat16 x6, 1x1 of 64x72"),
     "tf32 pointwise": (replace(POINTWISE, math="tf32"), "unpacked tf32"),
     "tf32 odd pointwise": (
         make_problem(6, (2, 70, 9), (1, 5, 5), (1, 5, 5), math="tf32"),
-        "packed tf32, 1x1 of 64x128",
+        "packed tf32, 1x1 of 64x72",
     ),
-    "convolution": (CONVOLUTION, "packed bfloat16 x6, 2x1 of 64x192 sharing"),
-    "strided": (STRIDED, "converted bfloat16 x6, 1x1 of 64x192 sharing"),
-    "tf32 strided": (replace(STRIDED, math="tf32"), "converted tf32, 1x1 of 64x192 sharing"),
-    "tf32 strided, unshared": (replace(STRIDED, math="tf32"), "converted tf32, 1x2 of 64x128,"),
-    "tf32 strided, packed": (replace(STRIDED, math="tf32"), "packed tf32, 1x1 of 64x192 sharing"),
+    "convolution": (CONVOLUTION, "packed bfloat16 x6, 2x1 of 64x152 sharing"),
+    "strided": (STRIDED, "converted bfloat16 x6, 1x1 of 64x144 sharing"),
+    "tf32 strided": (replace(STRIDED, math="tf32"), "converted tf32, 1x1 of 64x144 sharing"),
+    "tf32 strided, unshared": (replace(STRIDED, math="tf32"), "converted tf32, 1x2 of 64x80,"),
+    "tf32 strided, packed": (replace(STRIDED, math="tf32"), "packed tf32, 1x1 of 64x144 sharing"),
     "mixed types": (
         make_problem(90, (1, 40, 30), dtypes=("float16", "float32"), **LAST),
         "packed bfloat16 x5",
@@ -55,6 +56,16 @@ CASES = {
     "early reduction": (
         make_problem(2, (2, 70, 140), IMAGE, IMAGE, dtypes=HALF, **WINDOW),
         "packed float16, 1x2 of 64x192 sharing 3 taps, step 2x12x4, split 1",
+    ),
+    "stream-K": (WIDE_ROWS, "unpacked float16, 1x1 of 64x128, step 64x1x1, split 1, stream-K"),
+    "stream-K with splits": (make_problem(700, (1, 64, 136), **LAST), "split 2, stream-K"),
+    "stream-K with early reduction": (
+        make_problem(3, (2, 70, 140), IMAGE, IMAGE, dtypes=HALF, **WINDOW),
+        "packed float16, 1x2 of 64x192 sharing 3 taps, step 1x16x4, split 1, stream-K",
+    ),
+    "five taps in two panels": (
+        make_problem(2, (1, 72, 40), IMAGE, IMAGE, kernel=(1, 2, 5), offset=(0, 0, -2), dtypes=HALF),
+        "packed float16, 1x2 of 64x192 sharing 3 taps",
     ),
     "sequence of even taps": (
         make_problem(

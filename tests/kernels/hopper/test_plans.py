@@ -12,6 +12,8 @@ from tests.kernels import harness
 from tests.kernels.nvidia_compiler import H100
 from tests.kernels.problems import CHANNELS_LAST, make_problem, random_problems
 
+HALF = ("float16", "float16")
+
 
 @pytest.mark.parametrize("seed", range(harness.SCALE))
 def test_plans_fit_the_hardware(seed):
@@ -29,3 +31,18 @@ def test_a_thin_product_is_one_launch_with_no_packed_copy(math):
     plan = wgmma.plans(replace(problem, bias="dy"), H100)[0]
     assert plan.settings.startswith("converted")
     assert len(plan.launches) == 1
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        make_problem(1, (1, 2048, 1000), dtypes=HALF, order=CHANNELS_LAST),
+        make_problem(
+            1, (1, 512, 512), (1, 14, 14), (1, 7, 7), kernel=(1, 3, 3), stride=(1, 2, 2), dtypes=HALF
+        ),
+    ],
+    ids=["fc", "strided"],
+)
+def test_batch_sizes_share_a_few_programs(layer):
+    plans = [wgmma.plans(replace(layer, samples=samples), H100)[0] for samples in range(1, 65)]
+    assert len({source for plan in plans for source in plan.sources("sum")}) <= 8

@@ -28,19 +28,40 @@ PROBLEMS = {
 }
 
 
-@pytest.mark.parametrize("units", [5, None], ids=["five SMs", "all"])
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_no_part_runs_ahead(name, units):
+@pytest.fixture
+def device():
     device = harness.native("gpu")
     if device is None or device.traits.nvidia_generation != 90:
         pytest.skip("needs a Hopper GPU")
+    return device
+
+
+@pytest.mark.parametrize("seed", range(4 * harness.SCALE))
+def test_stream_k_is_exact_wherever_its_cuts_fall(device, seed):
+    traits = replace(device.traits, compute_units=(3, 5, 7, 11)[seed % 4])
+    plans = (
+        (wgmma.plan(problem, traits, streamed[seed % len(streamed)]), problem)
+        for problem in harness.accepted("wgmma", traits, seed)
+        if (streamed := [each for each in wgmma.ranked_schedules(problem, traits) if each.surplus])
+    )
+    for _ in range(3):
+        harness.assert_exact(device, *next(plans))
+
+
+@pytest.mark.parametrize("units", [5, None], ids=["five SMs", "all"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_no_part_runs_ahead(device, name, units):
     problem = replace(PROBLEMS[name], bias="dy")
     if units is None:  # More work-groups pack more in a round.
         problem = replace(problem, samples=8 * problem.samples)
     traits = replace(device.traits, compute_units=units or device.traits.compute_units)
     x, dy = harness.inputs(problem, harness.small_integers(np.random.default_rng(0)))
     truths = harness.expected(problem, x, dy)
-    for plan in wgmma.plans(problem, traits)[::4]:
+    streamed = [each for each in wgmma.ranked_schedules(problem, traits) if each.surplus][:1]
+    for plan in (
+        *wgmma.plans(problem, traits)[::4],
+        *(wgmma.plan(problem, traits, each) for each in streamed),
+    ):
         for result, truth in zip(harness.computed(device, plan, problem, x, dy), truths, strict=True):
             np.testing.assert_array_equal(result, truth, err_msg=plan.settings)
     assert not device.download(device.counters(FEWEST_COUNTERS), FEWEST_COUNTERS).any(), (

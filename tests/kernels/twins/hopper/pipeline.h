@@ -39,7 +39,8 @@ static __attribute__((noinline)) void copy_box(TensorMap map, Copy copy, __local
             address += at * (axis ? map.shape.strides[axis - 1] : LOADED_ITEM_BYTES);
         }
         if (rest) return;
-        if (LOADED_ITEM_BYTES == 2) ((__local ushort *)to)[index] = inside ? *(__global ushort *)address : 0;
+        // A swizzled row keeps its length if the box is narrower.
+        if (LOADED_ITEM_BYTES == 2) ((__local ushort *)to)[index / map.shape.box[0] * 64 + index % map.shape.box[0]] = inside ? *(__global ushort *)address : 0;
         else ((__local uint *)to)[index] = inside ? *(__global uint *)address + (IS(OPERAND_TYPE, float32) ? 0x1000 : 0) : 0;
     }
 }

@@ -46,7 +46,9 @@ static __attribute__((noinline)) void multiply(int thread, int columns, float *s
         sums[i] += sum;
     }
 }
-#define wgmma(columns, sums, a, b) multiply(get_local_id(0) % 128, columns, sums, a, b)
+#define wgmma_panel(sums, a, b) multiply(get_local_id(0) % 128, MMA_COLUMNS, sums, a, b)
+#define wgmma_last_panel(sums, a, b) multiply(get_local_id(0) % 128, LAST_COLUMNS, sums, a, b)
+#define wgmma_8(sums, a, b) multiply(get_local_id(0) % 128, 8, sums, a, b)
 
 INLINE uint round_bfloat16(float value) {
     uint bits = as_uint(value);

@@ -8,12 +8,20 @@
 
 typedef uint Counters;
 #define wait_for_count(counter, goal)
+#define row_counter(counters, batch, row) (counters + 2 + batch.rounds + (row))
+// Each thread counts for itself. The work-groups start in their order, so the one before is running or done.
+#define raise_flag(flag) atomic_inc(flag)
+static __attribute__((noinline)) void take_flag(volatile __global uint *flag) {
+    while (*flag < 32) {}
+    if (atomic_inc(flag) == 63) *flag = 0;
+}
 // Waiting for a round that never comes would hang the hardware. Here it leaves the boxes unloaded.
 #define wait_for_rounds(counters, rounds, needed, complete) if ((needed) > (rounds)) return
 
 #define EPILOGUE_WIDTH 4
 #include "common/epilogue.h"
 #include "hopper/tile.h"
+#include "hopper/tasks.h"
 #include "hopper/ptx.h"
 #include "hopper/tensor_map.h"
 #include "hopper/pieces.h"
@@ -23,12 +31,13 @@ typedef uint Counters;
 #include "hopper/load.h"
 #include "hopper/reduce.h"
 #include "hopper/store.h"
+#include "hopper/handover.h"
 #include "hopper/mainloop.h"
 
 #define PARAMETERS                                                                                          \
     const __global uchar *x, __global uint4 *packed_x, const __global uchar *dy, __global uint4 *packed_dy, \
-    __global uchar *maps, BatchShape batch, __global Counters *counters, __global float *partials,          \
-    __global float *bias_partials, EPILOGUES, __global Copy *notes
+    __global uchar *maps, BatchShape batch, __global Counters *counters, __global float4 *handed,           \
+    __global float *partials, __global float *bias_partials, EPILOGUES, __global Copy *notes
 
 __kernel void packing(PARAMETERS) {
     if (get_global_id(0) < 2)
@@ -47,7 +56,7 @@ __kernel void multiplying(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     load_tasks(get_local_id(0), CONVERTS ? raw : operands, shared, maps, batch, counters);
     Epilogue weights = OPEN_EPILOGUE(weight);
-    multiply_tasks(operands, shared, batch, partials, bias_partials, &weights);
+    multiply_tasks(operands, shared, batch, counters, handed, partials, bias_partials, &weights);
     close_epilogue(&weights);
 }
 
