@@ -68,13 +68,16 @@ class OpenclBackend:
             traits, problems = self.device.traits, dict.fromkeys(part.problem for part in slices)
             tables = [embedding.plan(each, traits) for each in problems if isinstance(each, EmbeddingProblem)]
             others = [source for plan in tables for source in plan.sources(Sum.rule)]
-            new = (
-                problem
-                for problem in problems
-                if isinstance(problem, Problem) and (problem, Sum.rule) not in self._plans
-            )
+            new = [
+                each for each in problems if isinstance(each, Problem) and (each, Sum.rule) not in self._plans
+            ]
             wanted = [(replace(problem, math=self._math), Sum.rule) for problem in new]
             selection.prepare(self.device, wanted, self._kernel, [update_source(traits, rule), *others])
+            # Now, since the threads that read the batch would keep taking the interpreter's lock.
+            for problem in new:
+                self.plan(problem)
+        else:
+            self.device.build_aside(update_source(self.device.traits, rule))
 
     def add(
         self, part: AnySlice, inputs: list[Buffer], sums: list[Sum], updater: Updater, scale: float = 1.0

@@ -13,8 +13,8 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 from gradw.kernels.plan import Scratch, Source, round_up
 from gradw.kernels.problem import FLOAT_BYTES
 from gradw.kernels.records import ByValue
-from gradw.kernels.runtime import head_start, programs
-from gradw.kernels.runtime.properties import POCL_PLATFORM, traits_of
+from gradw.kernels.runtime import head_start, probe, probing, programs
+from gradw.kernels.runtime.properties import POCL_PLATFORM, stand_in_processor, traits_of
 from gradw.kernels.sources import source_text
 
 Buffer = cl.Buffer
@@ -43,6 +43,7 @@ class Device:
         if device.platform.name == POCL_PLATFORM:
             # Otherwise PoCL compiles each kernel again in every process. It reads this at every launch.
             os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+            probe.name_processor(device.int_ptr, stand_in_processor(device))
         self._programs: dict[Source, cl.Program] = {}
         self._kernels: dict[tuple[Source, str], cl.Kernel] = {}
         self._scratch: dict[str, cl.Buffer] = {}
@@ -74,6 +75,10 @@ class Device:
         if source not in self._programs:
             self._programs[source] = programs.build(self.context, source_text(source, self.overrides))
         return self._programs[source]
+
+    def build_aside(self, source: Source) -> None:
+        """On a machine's first run, has the probe's process build a program that will be needed later."""
+        probing.build_aside(self.handle, source_text(source, self.overrides))
 
     def new_kernel(self, source: Source, name: str) -> cl.Kernel:
         return cl.Kernel(self.program(source), name)

@@ -3,8 +3,6 @@
 import ctypes
 import os
 import shutil
-import sys
-import warnings
 from contextlib import nullcontext, suppress
 from functools import cache as once
 from pathlib import Path
@@ -12,14 +10,13 @@ from typing import Literal, NamedTuple
 
 import pyopencl as cl
 
-from gradw.kernels.runtime import cache, driver, head_start, host, probe, workers
-from gradw.kernels.runtime.properties import POCL_PLATFORM, compiler_key
+from gradw.kernels.runtime import cache, host, probing, workers
+from gradw.kernels.runtime.properties import POCL_PLATFORM, compiler_key, stand_in_processor
 
 Kind = Literal["gpu", "cpu"]
 
 NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
 INSTALL_POCL = "install PoCL (apt-get install pocl-opencl-icd, or conda install -c conda-forge pocl)"
-PROBE_SECONDS = 120
 
 
 class Fault(NamedTuple):
@@ -126,9 +123,11 @@ def fault_of(device: cl.Device, *, afresh: bool = False) -> Fault | None:
             kind, f"PoCL cannot write the kernels of {name} ({error})", "set TMPDIR to a folder with room"
         )
     # A failure that depends only on the key is remembered too, so that no run pays for the check twice.
-    key = ("probe", compiler_key(device), _linker())
+    key = ("probe", compiler_key(device), stand_in_processor(device), _linker())
     with nullcontext() if afresh else cache.load_or_make(*key) as remembered:
-        output = _probe(device) if remembered is None else remembered.decode()
+        output = (
+            probing.complaint(device, driver_environment()) if remembered is None else remembered.decode()
+        )
         fault = output and _known_fault(name, output)
         if remembered is None and (fault or not output):
             cache.store(output.encode(), *key)
@@ -188,38 +187,3 @@ def _shares_memory(device: cl.Device) -> bool:
 def _linker() -> str:
     linker = shutil.which("ld")
     return f"{linker} {Path(linker).stat().st_mtime_ns}" if linker else ""
-
-
-def _probe(device: cl.Device) -> str:
-    """What a failing probe printed, or nothing."""
-    import subprocess  # Here, because a warm run never needs it.
-
-    place = cl.get_platforms().index(device.platform), device.platform.get_devices().index(device)
-    command = [sys.executable, "-I", "-S", probe.__file__, driver.LIBRARY_PATH, *map(str, place)]
-    try:
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            env=os.environ | driver_environment() | {"POCL_KERNEL_CACHE": "0"},
-        ) as process:
-            try:
-                _load_compiler(device)
-                _, complaint = process.communicate(timeout=PROBE_SECONDS)
-            finally:
-                process.kill()
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    return "" if process.returncode == 0 else complaint.strip() or f"exit code {process.returncode}"
-
-
-def _load_compiler(device: cl.Device) -> None:
-    """PoCL's first build in a process takes a second longer, which can pass while the probe runs.
-
-    Nothing is linked, so nothing can abort. PoCL keeps what it loaded only while a context lives.
-    """
-    with suppress(cl.Error), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        context = head_start.keep_context(cl.Context([device]))
-        cl.Program(context, probe.KERNEL).build(probe.WITHOUT_BUILT_INS)

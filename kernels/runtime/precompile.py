@@ -69,7 +69,7 @@ def load(device: Device, sources: Iterable[Source]) -> None:
 
 def _build(platform: int, device: int) -> None:
     texts = json.load(sys.stdin)
-    context = cl.Context([cl.get_platforms()[platform].get_devices()[device]])
+    context = Device(cl.get_platforms()[platform].get_devices()[device]).context
     for text in texts:
         with suppress(cl.Error):
             programs.build(context, text)

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pyopencl as cl
 
 from gradw.kernels.runtime import cache
+from gradw.kernels.runtime.probe import OPTIONS
 from gradw.kernels.runtime.properties import NVIDIA_PLATFORM, POCL_PLATFORM, compiler_key
 
 HOPPER_ONLY = "//sm90a "
@@ -32,7 +33,7 @@ def build(context: cl.Context, text: str) -> cl.Program:
             with suppress(cl.Error):  # A driver may disown a binary without changing its version.
                 program = cl.Program(context, context.devices, [binary]).build()
                 return program
-        program = cl.Program(context, text).build(["-w", "-cl-std=CL1.2"])
+        program = cl.Program(context, text).build(OPTIONS)
         binary = program.binaries[0]
         if HOPPER_ONLY in text or (ENTRY_DIRECTIVE.search(text) and device.platform.name == NVIDIA_PLATFORM):
             binary = retargeted(binary.decode()).encode()

@@ -12,6 +12,8 @@ from gradw.kernels.traits import Traits
 NVIDIA_PLATFORM = "NVIDIA CUDA"
 POCL_PLATFORM = "Portable Computing Language"
 """It can drive NVIDIA's cards too, under their vendor's name but without inline PTX."""
+POCL_WHEEL = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF, DISTRO, POCL_DEBUG"
+"""The version of the platform in `pocl-binary-distribution`."""
 NVIDIA_RESERVED_BYTES = 16
 """NVIDIA's driver adds a few bytes of its own to a kernel's shared memory."""
 
@@ -40,6 +42,16 @@ def compiler_key(device: cl.Device) -> str:
     """Differs between devices whose binaries do, as among machines that share a home folder."""
     processor = _processor() if device.type & cl.device_type.CPU else ""
     return "\n".join([device.platform.version, device.name, device.driver_version, processor])
+
+
+def stand_in_processor(device: cl.Device) -> str:
+    """For PoCL's wheel alone: a processor that its LLVM knows, whose instructions this one has too."""
+    if device.platform.version != POCL_WHEEL:
+        return ""
+    flags = set(_processor().split())
+    if flags >= {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}:
+        return "skx"
+    return "haswell" if flags >= {"avx2", "bmi2", "f16c", "fma", "movbe"} else "x86-64"
 
 
 @cache

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from ctypes import c_char_p, memmove
 from pathlib import Path
 
 import pyopencl
 import pytest
 
+from gradw.kernels.runtime import discovery, probe
 from gradw.kernels.runtime.discovery import NVIDIA_LIBRARY
 from tests.cli.files.counting import FLAGS, steps_taken, write_layer
 from tests.cli.files.processes import Running, gradw, lose_home, obey_permissions, started_afresh
@@ -53,8 +55,21 @@ def test_no_linker(env, tmp_path):
     check_fallback("no working linker", "binutils", env=env | {"PATH": tmp_path})
 
 
-def test_an_unknown_processor_is_found_once(env, tmp_path):
-    """The stand-in prints what PoCL's wheel does on AMD's family 26."""
+def forget_the_processor():
+    """Leaves the wheel as it starts on AMD's family 26."""
+    (device,) = discovery.listed()
+    name = c_char_p.from_address(device.int_ptr + probe.WHEEL_PROCESSOR_OFFSET)
+    assert device.version.endswith(f"-{name.value.decode()}")
+    memmove(name, b"generic\0", 8)
+
+
+def test_the_wheel_runs_on_a_processor_that_it_does_not_know(env):
+    gradw(*STEP, "--device", "cpu", "--verify", env=env, prepare=forget_the_processor)
+    assert steps_taken("model.h5") == 1
+
+
+def test_a_processor_that_pocl_refuses_is_found_once(env, tmp_path):
+    """The stand-in prints what a PoCL does whose LLVM is too old."""
     stand_in = tmp_path / "python"
     stand_in.write_text(
         "#!/bin/sh\necho >> probes\necho \"error: unknown target CPU 'generic'\" >&2\nexit 1\n"
