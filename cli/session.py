@@ -12,6 +12,7 @@ from gradw.engine.command.session import Session
 from gradw.engine.step.options import DeviceOptions
 from gradw.engine.step.ranks import MpiRanks, Ranks
 from gradw.kernels.problem import Math
+from gradw.kernels.runtime import host
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def run(request: Request, flags: Flags) -> int:
     try:
         with ranks.together():
             options = _device_options(request, flags, ranks, chatty)
+            host.keep_until_exit(options)
             session = Session(request, options, each=flags.each, junit=flags.junit, plot=flags.plot)
         for outcome in session.steps(partial(progress_bar, shown=chatty)):
             summary = Summary(outcome, flags.each, ranks.count)

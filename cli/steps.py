@@ -1,6 +1,7 @@
 """`gradw conv`, `fc`, `scale` and `step`: from flags to a request."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -69,11 +70,19 @@ def _run(kind: str | None, **flags: Any) -> None:
     if flags["device"] in ("auto", "gpu") and not (flags["mpi"] or request.only_expects):
         from gradw.kernels.runtime import head_start
 
-        head_start.begin()
+        head_start.begin(_worth_pinning(inputs, flags["max_memory"]))
 
     from gradw.cli import session  # Only now, since it brings pyopencl and h5py.
 
     context.exit(session.run(request, session.Flags(**fields_of(session.Flags, flags))))
+
+
+def _worth_pinning(inputs: Inputs, max_memory: int | None) -> int:
+    """Bytes that the step will surely want, to judge by the size of its first batch."""
+    with suppress(OSError):
+        share = inputs.batches[0].file.stat().st_size // 4 if inputs.batches[0].file else 0
+        return min(share, max_memory // 2) if max_memory else share
+    return 0
 
 
 def _inputs(kind: str | None, flags: Flags) -> Inputs:

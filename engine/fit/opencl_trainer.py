@@ -21,7 +21,8 @@ from gradw.kernels.fit.plans import Launches, Setup
 from gradw.kernels.problem import Math
 from gradw.kernels.runtime.device import Device
 from gradw.kernels.runtime.fit import COEFFICIENTS, DeviceHeads, DeviceRows
-from gradw.kernels.runtime.transfer import STAGED_BYTES, Page, Staging
+from gradw.kernels.runtime.pinned import BLOCK_BYTES
+from gradw.kernels.runtime.transfer import Page, Staging
 
 MOST_STEPS_AT_ONCE = 256
 CPU_FLOPS_AT_ONCE, GPU_FLOPS_AT_ONCE = 2e10, 2e13
@@ -140,9 +141,9 @@ class _StagedStorage:
             def read(pinned: Array) -> None:
                 source.read_flat(offset // holder.itemsize, pinned.view(holder))
 
-            self._staging.send(read, min(STAGED_BYTES, nbytes - offset), self.buffer, offset)
+            self._staging.send(read, min(BLOCK_BYTES, nbytes - offset), self.buffer, offset)
 
-        source.share_out(send, range(0, nbytes, STAGED_BYTES), tasks)
+        source.share_out(send, range(0, nbytes, BLOCK_BYTES), tasks)
 
     def wait(self) -> None:
         self._staging.wait()

@@ -15,7 +15,8 @@ from gradw.engine.layers.slices import AnySlice, SliceInput
 from gradw.engine.tensors import Stream
 from gradw.engine.threads import Tasks
 from gradw.kernels.runtime.device import Buffer, Device
-from gradw.kernels.runtime.transfer import STAGED_BYTES, Copy, Fence, Staging
+from gradw.kernels.runtime.pinned import BLOCK_BYTES
+from gradw.kernels.runtime.transfer import Copy, Fence, Staging
 
 READ_AHEAD_BYTES = 192 << 20
 """Enough to keep all threads reading. The window is larger only to hold two large slices."""
@@ -106,11 +107,11 @@ class Feeder:
         holder, nbytes, staging = HOLDERS[region.source.dtype], region.nbytes, self._staging
 
         def send(offset: int) -> None:
-            position, size = offset // holder.itemsize, min(STAGED_BYTES, nbytes - offset)
+            position, size = offset // holder.itemsize, min(BLOCK_BYTES, nbytes - offset)
             copy = staging.send(lambda pinned: stream(position, pinned.view(holder)), size, buffer, offset)
             load.copies.append(copy)
 
-        load.tasks.start(send, range(0, nbytes, STAGED_BYTES))
+        load.tasks.start(send, range(0, nbytes, BLOCK_BYTES))
 
     def _retire(self, fence: Fence, load: _Load) -> int:
         fence.wait()

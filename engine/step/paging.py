@@ -19,11 +19,12 @@ from gradw.engine.tensors import DELTA, VALUES, Flat, read_floats
 from gradw.engine.threads import THREADS, Tasks
 from gradw.kernels.plan import round_up
 from gradw.kernels.runtime.device import Buffer, Device
+from gradw.kernels.runtime.pinned import BLOCK_BYTES
 from gradw.kernels.runtime.transfer import Page
 from gradw.kernels.runtime.update import CPU_BLOCK
 
-GPU_PAGE_BYTES = 8 << 20
-"""Each page costs about 0.3 ms that threads cannot share, and each MiB 0.6 ms to pin."""
+GPU_PAGE_BYTES = BLOCK_BYTES - 4096
+"""So that a page still fits a block once its columns are aligned."""
 CPU_PAGE_BYTES = 4 << 20
 MOST_PAGES_AHEAD = 4
 """That many threads read faster than storage writes, and more pages only take longer to pin."""

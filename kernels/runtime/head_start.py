@@ -16,7 +16,7 @@ _openers: dict["cl.Device", Thread] = {}
 _contexts: dict["cl.Device", "cl.Context | None"] = {}
 
 
-def begin() -> None:
+def begin(pinned_bytes: int = 0) -> None:
     """Only saves time: whatever fails here is tried again when it is needed, and reported then."""
     if "pyopencl" in sys.modules:
         return
@@ -31,13 +31,21 @@ def begin() -> None:
 
     starter = Thread(target=start_driver)
     starter.start()
-    from gradw.kernels.runtime import discovery, driver  # These bring pyopencl, while the driver starts.
+    # These bring pyopencl, while the driver starts.
+    from gradw.kernels.runtime import discovery, driver, pinned
 
     starter.join()
     best = next(iter(discovery.makers_gpus()), None) if statuses == [0] else None
-    if best is not None:
-        _openers[best] = Thread(target=lambda: _contexts.update({best: driver.new_context(best)}))
-        _openers[best].start()
+    if best is None:
+        return
+
+    def open_context() -> None:
+        context = _contexts[best] = driver.new_context(best)
+        if context and pinned_bytes >= pinned.BLOCK_BYTES:
+            Thread(target=pinned.pin_ahead, args=(context, pinned_bytes)).start()
+
+    _openers[best] = Thread(target=open_context)
+    _openers[best].start()
 
 
 def keep_context(context: "cl.Context") -> "cl.Context":

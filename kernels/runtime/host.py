@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _is_owned = False
+_kept: list[object] = []
 
 
 def own() -> None:
@@ -18,6 +19,12 @@ def own() -> None:
 
 def is_owned() -> bool:
     return _is_owned
+
+
+def keep_until_exit(holder: object) -> None:
+    """A driver frees its buffers and programs one by one, where the end of the process frees all at once."""
+    if _is_owned:
+        _kept.append(holder)
 
 
 @contextmanager

@@ -10,12 +10,10 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from gradw.kernels.runtime.device import Buffer, Device
+from gradw.kernels.runtime.pinned import BLOCK_BYTES, Bytes, take_pinned
 
-Bytes = NDArray[np.uint8]
 Copy = cl.Event
 
-STAGED_BYTES = 8 << 20
-"""Each staged copy costs 0.2 ms that threads cannot share, and each MiB 0.6 ms to pin."""
 COPIES_UNDER_WAY = 2
 """Pinned buffers beyond one for each thread, so that the oldest copy has usually ended when one is wanted."""
 _ALIGNMENT = 4096
@@ -48,7 +46,7 @@ class Page:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
             self.buffer: Buffer = cl.Buffer(device.context, flags, hostbuf=self.host)
         else:
-            self.host = _pinned(device.transfer_queue, nbytes) if pinned else _aligned(nbytes)
+            self.host = take_pinned(device.transfer_queue, nbytes) if pinned else _aligned(nbytes)
             self.buffer = device.allocate(nbytes)
 
     def upload(self, nbytes: int) -> None:
@@ -87,17 +85,10 @@ class Staging:
         with self._lock:
             oldest = self._sent.popleft() if len(self._sent) > COPIES_UNDER_WAY else None
         if oldest is None:
-            return _pinned(self._queue, STAGED_BYTES)
+            return take_pinned(self._queue, BLOCK_BYTES)
         pinned, copy = oldest
         copy.wait()
         return pinned
-
-
-def _pinned(queue: cl.CommandQueue, nbytes: int) -> Bytes:
-    memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
-    access, byte = cl.map_flags.WRITE, np.dtype(np.uint8)
-    mapped, _ = cl.enqueue_map_buffer(queue, memory, access, 0, (nbytes,), byte)
-    return np.asarray(mapped)
 
 
 def _aligned(nbytes: int) -> NDArray[Any]:

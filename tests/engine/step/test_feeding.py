@@ -35,7 +35,7 @@ def device():
 
 @pytest.fixture
 def feeder(device, monkeypatch):
-    monkeypatch.setattr(feeding, "STAGED_BYTES", 48)
+    monkeypatch.setattr(feeding, "BLOCK_BYTES", 48)
     monkeypatch.setattr(feeding, "LEAST_STAGED_REGION", 1)
     monkeypatch.setattr(feeding, "LEAST_THREADED_BYTES", 1)
     monkeypatch.setattr(raw, "LEAST_RUN_BYTES", 8)
