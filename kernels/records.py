@@ -25,7 +25,7 @@ Float = Annotated[float, "float"]
 _FORMATS = {"int": "i", "uint": "I", "long": "q", "ulong": "Q", "float": "f"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # A frozen one takes twice as long to make.
 class ByValue:
     """A struct that a kernel takes by value. It serves as a NumPy scalar does, with no need for NumPy."""
 

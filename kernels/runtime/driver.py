@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from ctypes import CDLL, byref, c_char_p, c_size_t, c_uint, c_void_p
+from ctypes import CDLL, PyDLL, byref, c_size_t, c_uint, c_void_p
 from functools import lru_cache
 from operator import mul
 from typing import Any
@@ -16,7 +16,6 @@ from gradw.kernels.records import ByValue
 LIBRARY_PATH = inspect.getfile(cl.Kernel)
 _library = CDLL(LIBRARY_PATH)
 _library.clCreateContext.restype = c_void_p
-_library.clSetKernelArg.argtypes = (c_void_p, c_uint, c_size_t, c_char_p)
 _library.clEnqueueNDRangeKernel.argtypes = (
     c_void_p,
     c_void_p,
@@ -28,19 +27,22 @@ _library.clEnqueueNDRangeKernel.argtypes = (
     c_void_p,
     c_void_p,
 )
+# It keeps the interpreter's lock, since winning that back from other threads takes longer than the call.
+_set_by_value = PyDLL(LIBRARY_PATH).clSetKernelArg
+_size = lru_cache(c_size_t)
 _BY_VALUE = (ByValue, np.generic)
 
 
 def set_arguments(kernel: cl.Kernel, arguments: Iterable[tuple[int, Any]]) -> None:
     """By index. pyopencl takes 17 us for a number or a struct, since it first tries every other type."""
-    handle = kernel.int_ptr
+    handle, set_arg = c_void_p(kernel.int_ptr), kernel.set_arg
     for index, value in arguments:
         if value is None or not isinstance(value, _BY_VALUE):
-            kernel.set_arg(index, value)
+            set_arg(index, value)
             continue
         raw = value.tobytes()
-        if _library.clSetKernelArg(handle, index, len(raw), raw):
-            kernel.set_arg(index, raw)  # To raise pyopencl's usual error.
+        if _set_by_value(handle, index, _size(len(raw)), raw):
+            set_arg(index, raw)  # To raise pyopencl's usual error.
 
 
 def launch(
