@@ -18,6 +18,7 @@ def run() -> None:
     signals.end_quietly_on_ctrl_c()
     gc.set_threshold(IMPORTED_OBJECTS)
     host.own()
+    _spare_capped_memory()
     _prepare_streams()
     exit_code = 1
 
@@ -39,6 +40,16 @@ def run() -> None:
     except SystemExit as ended:
         exit_code = int(ended.code or 0)
         raise
+
+
+def _spare_capped_memory() -> None:
+    """NumPy's BLAS reserves 40 MiB for each core as it is imported, which counts against a `ulimit`."""
+    if sys.platform == "linux":
+        import resource  # Windows has none, and must get as far as its refusal.
+
+        limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)}
+        if limits != {resource.RLIM_INFINITY}:
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _prepare_streams() -> None:

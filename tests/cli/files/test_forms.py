@@ -165,8 +165,7 @@ def test_a_tiny_file_that_declares_a_huge_tensor_is_refused_within_a_gigabyte(sh
                 dataset[0] = 1
     assert Path("huge.h5").stat().st_size < 50_000
     capped = partial(limit, resource.RLIMIT_AS, 10**9)
-    # OpenBLAS reserves address space for each core.
-    ended = started_afresh("fc", "huge.h5", *STEP, code=2, env={"OPENBLAS_NUM_THREADS": 1}, prepare=capped)
+    ended = started_afresh("fc", "huge.h5", *STEP, code=2, prepare=capped)
     assert "huge.h5:/activations" in ended.err and cause in ended.err
 
 
