@@ -1,4 +1,4 @@
-"""Draws the results of `layers_vs_pytorch.py` on an H100 as a chart, and prints them as Markdown tables.
+"""Draws the results of `layers_vs_pytorch.py` on an H100 or H200 as a chart, and prints Markdown tables.
 
 python benchmarks/layers_report.py results.jsonl --chart docs/layers.png
 """
@@ -19,16 +19,16 @@ MEAN_TARGETS = {
 """For the geometric mean of PyTorch's time over gradw's, for the weight gradient alone."""
 WORST_TARGETS = dict(zip(FORMS, (0.6, 0.85, 0.85, 0.85, 0.85), strict=True))
 
-BYTES_PER_SECOND = 3.35e12
+BYTES_PER_SECOND = {"H100": 3.35e12, "H200": 4.8e12}
 HALF_FLOPS = 989e12
-"""NVIDIA's figures for the H100 SXM, without sparsity."""
+"""NVIDIA's figures for the SXM cards, without sparsity."""
 HALF_PRODUCTS = {"float32": 6, "bf16x3": 3, "tf32": 2}
 """The 16-bit products that take as long as one product of float32 values."""
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 CAPTION = f"""
 Each cell is PyTorch's time over gradw's for the weight gradient, and then for the whole step if that was
 timed, in italics where gradw is slower. In brackets is the weight gradient's share of the chip's limit: the
-longer of moving the tensors once at {BYTES_PER_SECOND / 1e12} TB/s, and of the arithmetic at
+longer of moving the tensors once at the memory's rated speed, and of the arithmetic at
 {HALF_FLOPS / 1e12:.0f} TFLOP/s, counting six 16-bit products for float32, three for bf16x3 and two for TF32.
 """
 
@@ -64,7 +64,8 @@ def shortfalls(rows: list[Row]) -> list[str]:
 def share_of_limit(row: Row) -> float:
     """The time that arithmetic or memory alone would take, over that of gradw's weight gradient."""
     rate = HALF_FLOPS / HALF_PRODUCTS.get(form_of(row["column"]), 1)
-    return float(max(row["flops"] / rate, row["bytes"] / BYTES_PER_SECOND) * 1e6 / row["gradw"]["grad_us"])
+    bandwidth = BYTES_PER_SECOND["H200" if "H200" in row["device"] else "H100"]
+    return float(max(row["flops"] / rate, row["bytes"] / bandwidth) * 1e6 / row["gradw"]["grad_us"])
 
 
 def title(column: str) -> str:

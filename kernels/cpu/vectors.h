@@ -38,7 +38,7 @@ typedef float16 __attribute__((aligned(4))) Unaligned16;
 
 INLINE int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
 
-// Takes the lowest digit off a transformed-radix number, and returns where that block starts.
+// Takes the lowest digit off a mixed-radix number, and returns where that block starts.
 INLINE long take_block(long *number, long size, long block) {
     long blocks = (size + block - 1) / block, start = *number % blocks * block;
     *number /= blocks;
