@@ -17,6 +17,7 @@ import pyopencl as cl
 from gradw.kernels.plan import Source
 from gradw.kernels.runtime import cache, discovery, programs
 from gradw.kernels.runtime.device import Device
+from gradw.kernels.runtime.properties import indices_of
 from gradw.kernels.sources import source_text
 
 MOST_PROCESSES = 16
@@ -38,7 +39,7 @@ def precompile(device: Device, sources: Iterable[Source]) -> None:
     count = min(os.cpu_count() or 1, MOST_PROCESSES, len(unbuilt))
     if count < 2 or sum(map(len, unbuilt)) < FEWEST_CHARACTERS:
         return
-    place = cl.get_platforms().index(opened.platform), opened.platform.get_devices().index(opened)
+    place = indices_of(opened)
     environment = discovery.driver_environment() | os.environ
 
     def delegate(share: list[str]) -> None:

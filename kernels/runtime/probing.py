@@ -12,7 +12,7 @@ from threading import Thread
 import pyopencl as cl
 
 from gradw.kernels.runtime import cache, driver, head_start, host, probe, programs
-from gradw.kernels.runtime.properties import stand_in_processor
+from gradw.kernels.runtime.properties import indices_of, stand_in_processor
 
 PROBE_SECONDS = 120
 
@@ -21,14 +21,13 @@ _idle: dict[cl.Device, Popen[bytes]] = {}
 
 def complaint(device: cl.Device, environment: dict[str, str]) -> str:
     """What a failing probe printed, or nothing."""
-    place = cl.get_platforms().index(device.platform), device.platform.get_devices().index(device)
     command = [
         sys.executable,
         "-I",
         "-S",
         probe.__file__,
         driver.LIBRARY_PATH,
-        *map(str, place),
+        *map(str, indices_of(device)),
         stand_in_processor(device),
     ]
     variables = os.environ | environment | {"POCL_KERNEL_CACHE": "0"}

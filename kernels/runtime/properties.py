@@ -44,6 +44,11 @@ def compiler_key(device: cl.Device) -> str:
     return "\n".join([device.platform.version, device.name, device.driver_version, processor])
 
 
+def indices_of(device: cl.Device) -> tuple[int, int]:
+    """Of its platform, and of the device on it. Another process finds it by these."""
+    return cl.get_platforms().index(device.platform), device.platform.get_devices().index(device)
+
+
 def stand_in_processor(device: cl.Device) -> str:
     """For PoCL's wheel alone: a processor that its LLVM knows, whose instructions this one has too."""
     if device.platform.version != POCL_WHEEL:
