@@ -7,6 +7,7 @@ import numpy as np
 from gradw.kernels.problem import Problem, Tensor
 
 DTYPES = ("float32", "float16", "bfloat16")
+HALF = ("float16", "float16")
 CHANNELS_FIRST, CHANNELS_LAST = (0, 1, 2, 3, 4), (0, 2, 3, 4, 1)
 ORDERS = {"first": CHANNELS_FIRST, "last": CHANNELS_LAST}
 OIHW, OHWI, HWIO = (0, 1, 2, 3, 4, 5), (0, 1, 3, 4, 5, 2), (3, 4, 5, 2, 0, 1)

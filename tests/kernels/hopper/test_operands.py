@@ -11,9 +11,8 @@ import pytest
 
 from gradw.kernels.hopper import wgmma
 from tests.kernels import harness
-from tests.kernels.problems import CHANNELS_LAST, HWIO, OHWI, make_problem
+from tests.kernels.problems import CHANNELS_LAST, HALF, HWIO, OHWI, make_problem
 
-HALF = ("float16", "float16")
 LAST = {"order": CHANNELS_LAST, "weight_order": OHWI}
 WINDOW = {"kernel": (1, 3, 3), "offset": (0, -1, -1)}
 IMAGE, HALVED = (1, 7, 12), (1, 4, 6)

@@ -10,9 +10,7 @@ from gradw.kernels.hopper.choice import ranked_schedules
 from gradw.kernels.hopper.tiling import SHARED_BYTES, TMA_MOST_BOX
 from tests.kernels import harness
 from tests.kernels.nvidia_compiler import H100
-from tests.kernels.problems import CHANNELS_LAST, make_problem, random_problems
-
-HALF = ("float16", "float16")
+from tests.kernels.problems import CHANNELS_LAST, HALF, make_problem, random_problems
 
 
 @pytest.mark.parametrize("seed", range(harness.SCALE))

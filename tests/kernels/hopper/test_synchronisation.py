@@ -12,9 +12,8 @@ import pytest
 from gradw.kernels.hopper import wgmma
 from gradw.kernels.runtime.device import FEWEST_COUNTERS
 from tests.kernels import harness
-from tests.kernels.problems import CHANNELS_LAST, HWIO, make_problem
+from tests.kernels.problems import CHANNELS_LAST, HALF, HWIO, make_problem
 
-HALF = ("float16", "float16")
 PROBLEMS = {
     "images": make_problem(40, (1, 24, 8), (1, 33, 33), (1, 33, 33), kernel=(1, 3, 3), offset=(0, -1, -1)),
     "one volume": make_problem(
