@@ -16,7 +16,7 @@ from gradw.engine.step.work import Step
 from gradw.kernels.runtime import arrays
 from gradw.kernels.runtime.arrays import DeviceArray
 from gradw.kernels.runtime.device import Buffer, Device
-from gradw.kernels.runtime.update import ParameterBuffers
+from gradw.kernels.runtime.epilogues import ParameterBuffers
 
 
 class DeviceParameters:
@@ -60,7 +60,6 @@ class DeviceParameters:
                 slots[name], new = self._next(tensor, old, HOLDERS["float32"], in_place and tensor.on_device)
             elif name in held:
                 slots[name], new = self._empty(update.tensor.shape, HOLDERS["float32"])
-                self._device.clear(new, slots[name].size)  # A fused update reads what it writes.
             olds.append(old)
             news.append(new)
         return slots, olds, news

@@ -12,7 +12,7 @@ from gradw.kernels.plan import Plan, Scratch, ceil_div
 from gradw.kernels.problem import FLOAT_BYTES, DType, Problem
 from gradw.kernels.runtime import execute, spot_check, timing
 from gradw.kernels.runtime.device import Buffer, Device
-from gradw.kernels.runtime.epilogues import Epilogue, FusedUpdate, Overwritten, Sum
+from gradw.kernels.runtime.epilogues import Epilogue, FusedUpdate, Overwritten, ParameterBuffers, Sum
 
 ROTATED_BYTES = 128 << 20
 """Input sets take turns, and together exceed a last-level cache."""
@@ -69,10 +69,11 @@ class Workload:
         counts = (self.problem.weight_count, self.problem.groups * self.problem.out_channels)
         # Momentum costs the same whatever its factor, and a factor of zero leaves the gradient to be checked.
         rule, momenta = Rule("sgd", lr=1e-3).on_device(), [self.device.zeros(count) for count in counts]
-        weights, bias = (
-            FusedUpdate(self.device, rule, self.device.zeros(count), [momentum])
+        parameters = [
+            ParameterBuffers(self.device.zeros(count), slot0=momentum)
             for count, momentum in zip(counts, momenta, strict=True)
-        )
+        ]
+        weights, bias = (FusedUpdate(self.device, rule, each, each) for each in parameters)
         seconds = self._seconds(plan, weights, bias, rounds)
         weight_gradient, bias_gradient = map(self.device.download, momenta, counts)
         self._check_weights(plan, weight_gradient)

@@ -24,9 +24,9 @@ from gradw.kernels.plan import Declined
 from gradw.kernels.problem import FLOAT_BYTES, Math, Problem
 from gradw.kernels.runtime import input_gradient, selection
 from gradw.kernels.runtime.device import Buffer, Device, DriverError, OutOfMemory
-from gradw.kernels.runtime.epilogues import Sum
+from gradw.kernels.runtime.epilogues import ParameterBuffers, Sum
 from gradw.kernels.runtime.execute import BoundPlan
-from gradw.kernels.runtime.update import ParameterBuffers, Piece, Updater, type_code
+from gradw.kernels.runtime.update import Piece, Updater, type_code
 from gradw.kernels.runtime.update import source as update_source
 
 

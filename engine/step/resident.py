@@ -18,8 +18,8 @@ from gradw.engine.step.work import CLIP_EPSILON, Group, Paths, Step, Term, list_
 from gradw.kernels.coefficients import DeviceRule
 from gradw.kernels.norms import Norms
 from gradw.kernels.runtime.device import Buffer, Device
-from gradw.kernels.runtime.epilogues import FusedUpdate, Sum
-from gradw.kernels.runtime.update import ParameterBuffers, Piece, Updater, type_code
+from gradw.kernels.runtime.epilogues import FusedUpdate, ParameterBuffers, Sum
+from gradw.kernels.runtime.update import Piece, Updater, type_code
 
 
 @runtime_checkable
@@ -80,7 +80,7 @@ class ResidentStep:
             updater.update(piece, rules[path], gradient, clip_factor, *transitions[path], statistics)
 
         for group, terms in self._groups:
-            if in_place and step.clip_norm is None and _can_fuse(group, step):
+            if step.clip_norm is None and _can_fuse(group, step):
                 fused |= self._fuse(terms[0], rules, transitions, choices)
                 continue
             for (path,), total in self._sums(group, terms, updater, choices).items():
@@ -130,8 +130,7 @@ class ResidentStep:
         assert isinstance(term.slice, Slice)
         epilogues = {}
         for (path,) in term.gradients:
-            values, _, *slots = transitions[path].new
-            epilogues[path] = FusedUpdate(self._device, rules[path], values, slots)
+            epilogues[path] = FusedUpdate(self._device, rules[path], *transitions[path])
         plan, choice = self._backend.plan(term.slice.problem, rules[path].name)
         x, dy = (get(self._device) for get in term.inputs)
         plan.run(x, dy, list(epilogues.values()), term.slice.share)

@@ -12,20 +12,25 @@ typedef JOIN(float, EPILOGUE_WIDTH) Lanes;
 
 #include "common/optimizers.h"
 
+// An optimizer reads the old arrays and writes the others, which may be the same. A running sum has no old ones.
 typedef struct {
-    __global float *values, *slot0, *slot1, *slot2;  // all but the first may be null
+    __global const float *old_values, *old_slot0, *old_slot1, *old_slot2;  // a null slot reads as zeros
+    __global float *values, *slot0, *slot1, *slot2;                        // a null slot is not kept
     __global float2 *squares;
     Coefficients settings;
     Lanes gradient_squares, delta_squares;
 } Epilogue;
 
-#define EPILOGUE_PARAMETERS(name)                                                                   \
+#define EPILOGUE_PARAMETERS(name)                                                              \
+    __global const float *name##_old_values, __global const float *name##_old_slot0,           \
+    __global const float *name##_old_slot1, __global const float *name##_old_slot2,            \
     __global float *name##_values, __global float *name##_slot0, __global float *name##_slot1, \
     __global float *name##_slot2, __global float2 *name##_squares, Coefficients name##_settings
 #define EPILOGUES EPILOGUE_PARAMETERS(weight), EPILOGUE_PARAMETERS(bias)
 // As in `Epilogue epilogue = OPEN_EPILOGUE(weight);`
-#define OPEN_EPILOGUE(name) \
-    {name##_values, name##_slot0, name##_slot1, name##_slot2, name##_squares, name##_settings, (Lanes)0, (Lanes)0}
+#define OPEN_EPILOGUE(name)                                                   \
+    {name##_old_values, name##_old_slot0, name##_old_slot1, name##_old_slot2, \
+     name##_values, name##_slot0, name##_slot1, name##_slot2, name##_squares, name##_settings, (Lanes)0, (Lanes)0}
 
 typedef union {
     Lanes all;
@@ -82,11 +87,16 @@ static inline void add_compensated(Lanes *sum, Lanes *lost, Lanes term) {
 // `emit` in two halves, so that a kernel can have many fetches in flight.
 static inline State fetch(const Epilogue *epilogue, long index, int count) {
     State state = {(Lanes)0, (Lanes)0, (Lanes)0, (Lanes)0};
+#if RULE == SUM
     // A sum's first term has no slot, and nothing to be added to.
-    if (RULE != SUM || epilogue->slot0) state.value = load_lanes(epilogue->values, index, count);
+    if (epilogue->slot0) state.value = load_lanes(epilogue->values, index, count);
     if (epilogue->slot0) state.slot0 = load_lanes(epilogue->slot0, index, count);
-    if (RULE_SLOTS > 1 && epilogue->slot1) state.slot1 = load_lanes(epilogue->slot1, index, count);
-    if (RULE_SLOTS > 2 && epilogue->slot2) state.slot2 = load_lanes(epilogue->slot2, index, count);
+#else
+    state.value = load_lanes(epilogue->old_values, index, count);
+    if (epilogue->old_slot0) state.slot0 = load_lanes(epilogue->old_slot0, index, count);
+    if (RULE_SLOTS > 1 && epilogue->old_slot1) state.slot1 = load_lanes(epilogue->old_slot1, index, count);
+    if (RULE_SLOTS > 2 && epilogue->old_slot2) state.slot2 = load_lanes(epilogue->old_slot2, index, count);
+#endif
     return state;
 }
 
@@ -100,6 +110,10 @@ static inline void deliver(Epilogue *epilogue, long index, int count, State stat
     state.value += delta;
     epilogue->gradient_squares = fma(gradient, gradient, epilogue->gradient_squares);
     epilogue->delta_squares = fma(delta, delta, epilogue->delta_squares);
+#ifdef DIVISOR_SLOT
+    // An infinite divisor leaves a finite change. Zero times it is NaN, which the host then sees.
+    epilogue->delta_squares = scaled_add(0, state.DIVISOR_SLOT, epilogue->delta_squares);
+#endif
 #endif
     store_lanes(epilogue->values, index, count, state.value);
     if (epilogue->slot0) store_lanes(epilogue->slot0, index, count, state.slot0);

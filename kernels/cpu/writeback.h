@@ -40,7 +40,10 @@ OUTLINE void write_run(Output *output, long index, const float *values, int coun
 // Called well before the weight is written, since a store to a line that is not in the cache must wait for it.
 INLINE void prefetch_weight(const Output *output, long index) {
     prefetch_item(output->partials ? output->partials : output->epilogue.values, index, float32_code);
-    if (RULE != SUM && !output->partials && output->epilogue.slot0) prefetch_item(output->epilogue.slot0, index, float32_code);
+    if (RULE == SUM || output->partials) return;
+    prefetch_item(output->epilogue.old_values, index, float32_code);
+    if (output->epilogue.old_slot0) prefetch_item(output->epilogue.old_slot0, index, float32_code);
+    if (output->epilogue.slot0) prefetch_item(output->epilogue.slot0, index, float32_code);
 }
 
 // Lists a block's lines in the order of the weights, and returns their number. Each item is `channel_step` channels,

@@ -72,6 +72,7 @@ KERNEL split_weights(__global const float *weights, __global half *terms, __glob
 #define ARRAYS(name) \
     __global float *name##_values, __global float *name##_slot0, __global float *name##_slot1, __global float *name##_slot2
 #define OF_BLOCK(array) (block.is_bias ? bias_##array : weight_##array)
+#define BLOCK_ARRAYS OF_BLOCK(values), OF_BLOCK(slot0), OF_BLOCK(slot1), OF_BLOCK(slot2)
 
 KERNEL update(int step, __global const Coefficients *table, __global const float *weight_gradient,
               __global const float *bias_gradient, __global const float2 *block_squares, FitShape shape,
@@ -80,7 +81,7 @@ KERNEL update(int step, __global const Coefficients *table, __global const float
     __local float2 shared[GROUP_SIZE];
     Team team = TEAM_OF(GROUP_SIZE, shared);
     Block block = own_block(shape, SPLIT ? shape.features : BLOCK);
-    Epilogue epilogue = {OF_BLOCK(values), OF_BLOCK(slot0), OF_BLOCK(slot1), OF_BLOCK(slot2), 0, COEFFICIENTS(block)};
+    Epilogue epilogue = {BLOCK_ARRAYS, BLOCK_ARRAYS, 0, COEFFICIENTS(block)};
     if (block_squares)
         epilogue.settings.scale *= clip_factor(team, block_squares, square_blocks, clip_norm, clip_epsilon);
     FOR_EACH_RUN(team, block.length)

@@ -1,8 +1,8 @@
 """The host's side of `epilogue.h`: a gradient goes into a running sum, or straight into an optimizer."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ def _scaling(factor: float) -> ByValue:
     return Coefficients(scale=factor).packed()
 
 
-NO_EPILOGUE: tuple[KernelArgument, ...] = (None, *[None] * MAX_SLOTS, None, _scaling(1.0))
+_NO_ARRAYS = (None,) * (1 + MAX_SLOTS)
+NO_EPILOGUE: tuple[KernelArgument, ...] = (*_NO_ARRAYS, *_NO_ARRAYS, None, _scaling(1.0))
 
 
 class Sum:
@@ -57,7 +58,7 @@ class Sum:
         return self.values
 
     def arguments(self, factor: float, work_items: int) -> tuple[KernelArgument, ...]:
-        return (self.values, self.lost, None, None, None, _scaling(factor))
+        return (*_NO_ARRAYS, self.values, self.lost, None, None, None, _scaling(factor))
 
     def read(self) -> Floats:
         return self.device.download(self.values, self.count)
@@ -70,20 +71,34 @@ class Overwritten(Sum):
         self._stored = self.count
 
 
+class ParameterBuffers(NamedTuple):
+    """A parameter and its optimizer state. The slots are in the order of the rule in `optimizers.h`."""
+
+    values: Buffer
+    master: Buffer | None = None
+    slot0: Buffer | None = None
+    slot1: Buffer | None = None
+    slot2: Buffer | None = None
+
+
 class FusedUpdate:
-    """Updates a float32 parameter in place as its gradient is finished, so the gradient is never stored.
+    """Updates a float32 parameter as its gradient is finished, so the gradient is never stored.
 
     It gives the same bits as a `Sum` followed by `Updater.update`.
     """
 
     def __init__(
-        self, device: Device, rule: DeviceRule, values: Buffer, slots: Sequence[Buffer | None]
+        self, device: Device, rule: DeviceRule, old: ParameterBuffers, new: ParameterBuffers
     ) -> None:
+        """The two may be the same. An old slot that is `None` starts as zeros."""
         self.device = device
         self.rule = rule.name
-        self.values = values
+        self.values = new.values
         self._coefficients = rule.coefficients
-        self._buffers = (values, *slots, *[None] * (MAX_SLOTS - len(slots)))
+        self._buffers = (
+            *(old.values, old.slot0, old.slot1, old.slot2),
+            *(new.values, new.slot0, new.slot1, new.slot2),
+        )
         self._squares: list[Cleared] = []
 
     def begin_term(self) -> None:
@@ -98,7 +113,10 @@ class FusedUpdate:
         return (*self._buffers, squares.buffer, coefficients.packed())
 
     def read_norms(self) -> tuple[float, float]:
-        """Of the scaled gradient and of the change. An element past 1e19 makes one infinite."""
+        """Of the scaled gradient and of the change. An element past 1e19 makes one infinite.
+
+        The second is not finite either if the new state is not.
+        """
         shares = [self.device.download(buffer, count) for buffer, count, _ in self._squares]
         gradient, delta = np.sqrt(np.concatenate(shares).reshape(-1, 2).sum(axis=0, dtype=np.float64))
         return float(gradient), float(delta)

@@ -16,8 +16,8 @@ from gradw.kernels.plan import Plan
 from gradw.kernels.problem import FLOAT_BYTES, DType, Problem, Tensor
 from gradw.kernels.runtime import cache, execute
 from gradw.kernels.runtime.device import Buffer, Device
-from gradw.kernels.runtime.epilogues import Epilogue, FusedUpdate, Sum
-from gradw.kernels.runtime.update import ParameterBuffers, Piece, Updater
+from gradw.kernels.runtime.epilogues import Epilogue, FusedUpdate, ParameterBuffers, Sum
+from gradw.kernels.runtime.update import Piece, Updater
 from gradw.kernels.sources import source_text
 
 TERMS, WEIGHTS, BIASES = 256, 64, 4
@@ -153,7 +153,8 @@ def _viewed(flat: Array, shape: tuple[int, ...], tensor: Tensor) -> Array:
 def _epilogue(device: Device, rule: str, count: int) -> Epilogue:
     if rule == Sum.rule:
         return Sum(device, count)
-    return FusedUpdate(device, _device_rule(rule), device.zeros(count), ())
+    parameter = ParameterBuffers(device.zeros(count))
+    return FusedUpdate(device, _device_rule(rule), parameter, parameter)
 
 
 def _delivered(device: Device, rule: str, gradients: Array) -> Array:

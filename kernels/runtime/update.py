@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import accumulate
 from math import isfinite
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gradw.kernels.problem import FLOAT_BYTES, DType
 from gradw.kernels.records import Int, Long, Record
 from gradw.kernels.runtime import driver
 from gradw.kernels.runtime.device import Buffer, Device, KernelArgument
-from gradw.kernels.runtime.epilogues import Sum
+from gradw.kernels.runtime.epilogues import ParameterBuffers, Sum
 from gradw.kernels.traits import Traits
 
 CPU_BLOCK, GPU_BLOCK = 2**15, 2**12
@@ -47,16 +47,6 @@ class Piece(Record):
 
 def type_code(dtype: DType) -> int:
     return _TYPE_CODES[dtype]
-
-
-class ParameterBuffers(NamedTuple):
-    """A parameter and its optimizer state. The slots are in the order of the rule in `optimizers.h`."""
-
-    values: Buffer
-    master: Buffer | None = None
-    slot0: Buffer | None = None
-    slot1: Buffer | None = None
-    slot2: Buffer | None = None
 
 
 class Updater:

@@ -8,8 +8,8 @@ import pytest
 
 from gradw.engine.optimizers.table import Rule
 from gradw.kernels.plan import ceil_div
-from gradw.kernels.runtime.epilogues import FusedUpdate, Sum
-from gradw.kernels.runtime.update import ParameterBuffers, Piece, Updater
+from gradw.kernels.runtime.epilogues import FusedUpdate, ParameterBuffers, Sum
+from gradw.kernels.runtime.update import Piece, Updater
 from gradw.kernels.selector import FAMILIES
 from tests.cli.files.processes import FULL
 from tests.kernels import harness
@@ -96,7 +96,8 @@ def test_long_sums_do_not_drift(family, device, dtype, seed):
     ],
     ids=["sgd", "adamw"],
 )
-def test_a_fused_update_has_the_bits_of_a_separate_one(family, device, rule, slots, seed):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_fused_update_has_the_bits_of_a_separate_one(family, device, rule, slots, in_place, seed):
     if device.overrides and rule.name == "sgd" and not FULL:
         pytest.skip("emulating is slow, and AdamW uses more of the epilogue")
     random = np.random.default_rng(seed)
@@ -104,25 +105,24 @@ def test_a_fused_update_has_the_bits_of_a_separate_one(family, device, rule, slo
     x, dy = harness.inputs(problem, random.standard_normal)
     starts = [random.random(count, np.float32) for count in harness.counts(problem)]
     rule = rule.on_device(grad_scale=0.3)
-    fused, stepwise = (
-        [[device.copy_of(start) for _ in range(1 + slots)] for start in starts] for _ in range(2)
-    )
-    epilogues = harness.run_into(
-        device, plan, x, dy, [FusedUpdate(device, rule, values, state) for values, *state in fused]
-    )
+
+    def filled(values):
+        return ParameterBuffers(device.copy_of(values), None, *(device.copy_of(values) for _ in range(slots)))
+
+    def bits(parameter, count):
+        return [device.download(buffer, count).tobytes() for buffer in parameter if buffer is not None]
+
+    olds = [filled(start) for start in starts]
+    news = olds if in_place else [filled(np.full_like(start, np.nan)) for start in starts]
+    epilogues = [FusedUpdate(device, rule, old, new) for old, new in zip(olds, news, strict=True)]
+    harness.run_into(device, plan, x, dy, epilogues)
     sums = harness.run_into(device, plan, x, dy, [Sum(device, start.size) for start in starts])
-    for total, epilogue, one, other in zip(sums, epilogues, fused, stepwise, strict=True):
-        updater, buffers = (
-            Updater(device, {"w": total.count}, rule.name),
-            ParameterBuffers(other[0], None, *other[1:]),
-        )
+    for start, total, epilogue, old, new in zip(starts, sums, epilogues, olds, news, strict=True):
+        updater, expected = Updater(device, {"w": start.size}, rule.name), filled(start)
         statistics = updater.new_statistics()
-        updater.update(Piece(total.count), rule, total.values, None, buffers, buffers, statistics)
-        for found, expected in zip(one, other, strict=True):
-            assert (
-                device.download(found, total.count).tobytes()
-                == device.download(expected, total.count).tobytes()
-            )
+        updater.update(Piece(start.size), rule, total.values, None, expected, expected, statistics)
+        assert bits(new, start.size) == bits(expected, start.size)
+        assert in_place or set(bits(old, start.size)) == {start.tobytes()}
         norms = updater.read_norms(statistics)["w"]
         assert norms.values_are_finite
         assert epilogue.read_norms() == pytest.approx((norms.gradient, norms.delta), rel=1e-4)

@@ -6,6 +6,7 @@ import pytest
 from pyopencl import array as cl_array
 
 from gradw.engine import DeviceError, Engine, InputError, Layer, NotFiniteError, Optimizer
+from gradw.kernels.runtime import driver
 from tests.cli.support import DEVICE, dense, dense_gradients, normal
 
 BATCHES = [{name: each.astype("f4") for name, each in dense(seed, fill=normal).items()} for seed in range(3)]
@@ -104,6 +105,37 @@ def test_reading_the_reports_raises_what_was_not_finite(engine, in_place):
     result = engine.step([layer(spoilt)], parameters, OPTIMIZERS[0], in_place=in_place)
     with pytest.raises(NotFiniteError, match="gradient of weights"):
         result.layers[0]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("name", "slot"), [("adam", "exp_avg_sq"), ("rmsprop", "square_avg")])
+def test_an_infinite_state_is_reported_though_the_change_is_finite(engine, name, slot, in_place):
+    parameters = {key: engine.to_device(each) for key, each in START.items()}
+    batch, optimizer = [layer(BATCHES[0])], Optimizer(name, 0.1)
+    first = engine.step(batch, parameters, optimizer)
+    first.state["bias"].slots[slot].set(np.full_like(START["bias"], np.inf))
+    result = engine.step(batch, first.parameters, optimizer, first.state, in_place=in_place)
+    with pytest.raises(NotFiniteError, match="bias is not finite"):
+        result.layers[0]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_state_on_the_host_is_resumed_on_the_device(engine, in_place):
+    first = engine.step([layer(BATCHES[0])], START, OPTIMIZERS[1])
+    expected = engine.step([layer(BATCHES[1])], first.parameters, OPTIMIZERS[1], first.state)
+    parameters = {name: engine.to_device(each) for name, each in first.parameters.items()}
+    found = engine.step([layer(BATCHES[1])], parameters, OPTIMIZERS[1], first.state, in_place=in_place)
+    np.testing.assert_array_equal(found.parameters["weights"].get(), expected.parameters["weights"])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_small_step_is_one_launch(engine, monkeypatch, in_place):
+    parameters = {name: engine.to_device(each) for name, each in START.items()}
+    batch, launches = [layer(BATCHES[0], engine.to_device)], []
+    first = engine.step(batch, parameters, OPTIMIZERS[0])
+    monkeypatch.setattr(driver, "launch", lambda *arguments: launches.append(arguments))
+    engine.step(batch, first.parameters, OPTIMIZERS[0], first.state, in_place=in_place)
+    assert len(launches) == 1
 
 
 def test_refusals(engine):
