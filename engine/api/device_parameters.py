@@ -36,12 +36,13 @@ class DeviceParameters:
                     f"the parameter {key!r} must be a device array of float32, float16 or bfloat16, since the"
                     " step's parameters are on the device; `engine.to_device` makes one"
                 )
-            old = tensor.buffer(self._device)
-            parameters[key], new = self._next(tensor, old, tensor.array.dtype, in_place)
-            slots, old_slots, new_slots = self._slots(update, in_place)
+            pattern = self._pattern(tensor.shape, tensor.array.dtype)
+            parameters[key] = values = _writable(tensor) if in_place else arrays.empty_like(pattern)
+            slots, olds, news = self._slots(update, in_place)
             states[key] = update.next_state(slots)
             transitions[key] = Transition(
-                ParameterBuffers(old, *old_slots), ParameterBuffers(new, *new_slots)
+                ParameterBuffers(tensor.buffer(self._device), *olds),
+                ParameterBuffers(values.base_data, *news),
             )
         return parameters, states, transitions
 
@@ -52,31 +53,25 @@ class DeviceParameters:
         held: dict[str, Any] = (
             {**update.slots, MASTER: update.master} if update.keeps_master else update.slots
         )
+        pattern = self._pattern(update.tensor.shape, HOLDERS["float32"])
         slots, olds, news = {}, [], []
         for name in (MASTER, *OPTIMIZERS[update.rule.name].slots):
             old = new = None
-            if tensor := held.get(name):
-                old = tensor.buffer(self._device)
-                slots[name], new = self._next(tensor, old, HOLDERS["float32"], in_place and tensor.on_device)
-            elif name in held:
-                slots[name], new = self._empty(update.tensor.shape, HOLDERS["float32"])
+            if name in held:
+                tensor = held[name]
+                stays = in_place and tensor is not None and tensor.on_device
+                slots[name] = array = _writable(tensor) if stays else arrays.empty_like(pattern)
+                old, new = None if tensor is None else tensor.buffer(self._device), array.base_data
             olds.append(old)
             news.append(new)
         return slots, olds, news
 
-    def _next(
-        self, tensor: Tensor, old: Buffer, dtype: np.dtype[Any], in_place: bool
-    ) -> tuple[DeviceArray, Buffer]:
-        if not in_place:
-            return self._empty(tensor.shape, dtype)
-        if tensor.array.offset:
-            raise InputError("a view that starts inside another device array cannot be updated in place")
-        return tensor.array, old
-
-    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[DeviceArray, Any]:
-        array = arrays.empty_like(self._pattern(shape, dtype))
-        return array, array.base_data
-
     def _new_pattern(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
         """Only for `empty_like`, so it holds a token buffer."""
         return arrays.new_array(self._device, shape, dtype, self._device.allocate(1))
+
+
+def _writable(tensor: Tensor) -> Any:
+    if tensor.array.offset:
+        raise InputError("a view that starts inside another device array cannot be updated in place")
+    return tensor.array

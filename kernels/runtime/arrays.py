@@ -1,5 +1,6 @@
 """`pyopencl.array.Array`, in which the Python API takes and returns tensors that stay on the device."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from typing import Any, cast
@@ -13,6 +14,7 @@ from gradw.kernels.runtime.device import Buffer, Device
 
 DeviceArray = cl_array.Array
 Queue = cl.CommandQueue
+empty_like: Callable[[DeviceArray], Any] = cl_array.empty_like
 
 
 def device_of(queue: Queue) -> Device:
@@ -29,10 +31,6 @@ def new_array(
 ) -> DeviceArray:
     """It takes 30 us. `empty_like` of it takes 3."""
     return DeviceArray(device.queue, shape, dtype, allocator=device.pool, data=data)
-
-
-def empty_like(array: DeviceArray) -> DeviceArray:
-    return cast(DeviceArray, cl_array.empty_like(array))
 
 
 def to_device(device: Device, array: NDArray[Any]) -> DeviceArray:
