@@ -137,10 +137,9 @@ class AtomicFile:
         path.unlink(missing_ok=True)
         return file
 
-    def wait(self, progress: Callable[[float], None]) -> None:
-        """Until the draft's background copying has ended."""
+    def wait_for_copies(self, progress: Callable[[float], None]) -> None:
         with self.writing():
-            self.draft_file.wait(progress)
+            self.draft_file.wait_for_copies(progress)
 
     def flush(self) -> None:
         """`publish` flushes too. Flushing first makes it quick, and leaves it little that can fail."""

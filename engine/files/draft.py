@@ -86,7 +86,7 @@ class Draft:
         for (path, part), placed in self._parts.items():
             if placed.written != placed.size:
                 raise RuntimeError(f"the {part} of {path} got {placed.written} of {placed.size} elements")
-        stages = [*(output.wait for output in self.outputs), *self.last_edits]
+        stages = [*(output.wait_for_copies for output in self.outputs), *self.last_edits]
         reported = 0.0
 
         def report(share: float) -> None:

@@ -84,14 +84,19 @@ class DraftFile:
             self._to_copy += sum(piece.size for piece in pieces)
             self._start(copy)
 
-    def wait(self, progress: Callable[[float], None] = lambda share: None) -> None:
-        """Until nothing runs in the background. `progress` is told of each further share of the rest."""
+    def wait_for_copies(self, progress: Callable[[float], None]) -> None:
+        """Flushing may go on. `progress` is told of each further share of the rest."""
         reported = self._copied
         rest = self._to_copy - reported
-        while not self._is_idle(_PROGRESS_SECONDS):
+        while not self._has_copied(_PROGRESS_SECONDS):
             if (copied := self._copied) > reported:
                 progress((copied - reported) / rest)
                 reported = copied
+        self._raise_failure()
+
+    def wait(self) -> None:
+        """Until nothing runs in the background."""
+        self._join()
         self._raise_failure()
 
     def close(self) -> None:
@@ -99,7 +104,7 @@ class DraftFile:
         with self._changed:
             self._failure = OSError(errno.EBADF, "the draft is closed")
             self._changed.notify_all()
-        self._is_idle(None)
+        self._join()
         descriptor, self.descriptor = self.descriptor, -1
         with suppress(OSError):
             os.close(descriptor)
@@ -157,9 +162,16 @@ class DraftFile:
         threading.Thread(target=run, name="gradw-draft", daemon=True).start()
         self._threads += 1
 
-    def _is_idle(self, timeout: float | None) -> bool:
+    def _has_copied(self, timeout: float) -> bool:
+        """Also after a failure, which ends the copying."""
         with self._changed:
-            return self._changed.wait_for(lambda: self._threads <= 0, timeout)
+            return self._changed.wait_for(
+                lambda: self._copied == self._to_copy or bool(self._failure), timeout
+            )
+
+    def _join(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._threads <= 0)
 
     def _raise_failure(self) -> None:
         if self._failure:
