@@ -72,7 +72,8 @@ INLINE void load_tasks(int index, Pipeline pipeline, __local uchar *shared, cons
 #else
             const int at[5] = {path.channel, sample, pixel.x, pixel.y, pixel.z};
 #endif
-            if (has_box) load_box(&pipeline, index, slot + pipeline.stage * (CONVERTS ? RAW_STAGE_BYTES : STAGE_BYTES), map, at);
+            bool is_in_head = next == get_group_id(0) && step < HEAD_STAGES * batch.splits;
+            if (has_box && !is_in_head) load_box(&pipeline, index, slot + pipeline.stage * (CONVERTS ? RAW_STAGE_BYTES : STAGE_BYTES), map, at);
             advance_stage(&pipeline);
         }
     }

@@ -96,6 +96,7 @@ INLINE void multiply_tasks(Pipeline pipeline, __local uchar *shared, BatchShape 
             pin(bias, bias_used);
             do {
                 wait_full(&pipeline);
+                if (step < HEAD_STAGES) fence_for_wgmma();
                 int stage = pipeline.stage * STAGE_BYTES;
                 // The columns of tiles take turns, so that none falls behind.
                 if (SUMS_BIAS && panel == 0 && step % TILE_COLUMNS == task.column) sum_stage(bias, dy + stage, shared + ONES_OFFSET);

@@ -76,6 +76,14 @@ class Operands:
         return self.packs or self.converts
 
     @property
+    def is_plain_product(self) -> bool:
+        """Whether both are matrices with a row for each term, which `wgmma` reads as they are stored."""
+        has_rows = (
+            self.layout is Layout.MN_MAJOR and _is_pointwise(self.problem) and self.problem.x.pixels == 1
+        )
+        return has_rows and not self.reformats
+
+    @property
     def packs_quads(self) -> bool:
         return self.packs and self.layout is Layout.K_QUADS
 

@@ -40,6 +40,17 @@ INLINE void arrive(__local ulong *mbarrier) {
     if (get_local_id(0) % 32 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(mbarrier)) : "memory");
 }
 
+// The stage will not be full before this thread's `copy_async`s have landed.
+INLINE void expect_copies(Pipeline pipeline, int stage) {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(pipeline.full + stage)) : "memory");
+}
+
+// For the consumers, who make the arrival that the loaders leave out, once all their copies are expected.
+INLINE void arrive_for_head(Pipeline pipeline, uint stages) {
+    consumers_barrier();
+    if (get_local_id(0) / 32 < stages) arrive(pipeline.full + get_local_id(0) / 32);
+}
+
 // This warp is done with the stage that lies `back` before the current one.
 INLINE void release_stage(Pipeline *pipeline, int back) {
     arrive(pipeline->empty + pipeline->stage - back + (pipeline->stage < back ? pipeline->stages : 0));

@@ -26,7 +26,7 @@ INLINE uint this_thread(void) {
 // Orders the shared memory accesses of one warp.
 INLINE void warp_barrier(void) { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 
-// Makes this thread's stores to shared memory visible to wgmma and the TMA, after the next barrier.
+// Lets wgmma and the TMA see ordinary stores to shared memory. It may come before or after the barrier between them.
 INLINE void fence_for_wgmma(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Where a byte of an operand lies once its rows of SWIZZLE_BYTES are swizzled, as the TMA would do it.
@@ -120,6 +120,11 @@ INLINE void load_if(uint *words, const __global uchar *at, int bytes, bool wante
     if (bytes == 4) asm volatile(LOAD_IF("u32 %2") : AT, WORD(0));
     if (bytes == 8) asm volatile(LOAD_IF("v2.u32 {%2, %3}") : AT, WORD(0), WORD(1));
     if (bytes == 16) asm volatile(LOAD_IF("v4.u32 {%2, %3, %4, %5}") : AT, WORD(0), WORD(1), WORD(2), WORD(3));
+}
+
+// Starts a copy of up to 16 bytes, with zeros for the rest.
+INLINE void copy_async(__local uchar *to, const __global uchar *from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"((ulong)from), "r"(bytes) : "memory");
 }
 
 // Drops 128 bytes from the L2 without writing them to memory. Their contents become undefined.

@@ -29,9 +29,14 @@ INLINE void consumers_barrier(void) { asm volatile("bar.sync 1, " TEXT(CONSUMER_
 // The consumers, who have stored a task, and their announcer.
 INLINE void stored_barrier(void) { asm volatile("bar.sync 4, %0;" ::"n"(CONSUMER_THREADS + 32) : "memory"); }
 
-// All who write or use the tensor maps or the mbarriers. The packers start without them.
+// The producers wait for their own tensor maps, and for the consumers' mbarriers. The packers start without them.
 #define SETUP_WARPS (PACKS ? FIRST_REFORMATTER : PRODUCER_THREADS / 32)
-INLINE void setup_barrier(void) { asm volatile("bar.sync 5, %0;" ::"n"(CONSUMER_THREADS + 32 * SETUP_WARPS) : "memory"); }
+INLINE void wait_for_setup(void) { asm volatile("bar.sync 5, %0;" ::"n"(CONSUMER_THREADS + 32 * SETUP_WARPS) : "memory"); }
+
+INLINE void finish_setup(void) {
+    asm volatile("bar.arrive 5, %0;" ::"n"(CONSUMER_THREADS + 32 * SETUP_WARPS) : "memory");
+    consumers_barrier();
+}
 
 // The packers and their announcer.
 INLINE void packers_barrier(void) { asm volatile("bar.sync 2, %0;" ::"n"(32 * (1 + REFORMATTING_WARPS)) : "memory"); }

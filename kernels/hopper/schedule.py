@@ -11,6 +11,8 @@ from gradw.kernels.problem import FLOAT_BYTES
 CACHED_BYTES = 24 << 20
 """Half of the L2, as each half of the chip keeps its own copy of what all read."""
 MOST_STREAMED_READS = 16
+MOST_HEAD_STAGES = 4
+"""One for each warp of the smallest tile."""
 MOST_TASK_WGMMAS = 8192
 """Beyond this, what a promotion leaves in the accumulators is no longer small."""
 
@@ -49,6 +51,13 @@ class TileSchedule(NamedTuple):
     @property
     def task_steps(self) -> int:
         return ceil_div(self.tiling.step.per_batch, self.splits)
+
+    @property
+    def head_stages(self) -> int:
+        """Those that the consumers load themselves, as `head.h` explains."""
+        tiling, step = self.tiling, self.tiling.step
+        can_copy = tiling.operands.is_plain_product and step.samples == step.terms and not self.stream_k
+        return min(MOST_HEAD_STAGES, tiling.stages) if can_copy else 0
 
     @property
     def streams_inputs(self) -> bool:

@@ -9,7 +9,7 @@ from gradw.kernels.plan import ceil_div, round_up
 from gradw.kernels.problem import Math, Problem
 
 SHARED_BYTES = 225 * 1024
-"""The most that a kernel's array may take, beside its mbarriers."""
+"""The most that a kernel's array may take, beside its mbarriers and the drafts of its tensor maps."""
 PACKERS_CACHE_BYTES = 31 * 1024
 """Of that, left to the L1 that the packers' loads pass through."""
 ONES_BYTES = 2048

@@ -23,12 +23,13 @@
 #include "hopper/pipeline.h"
 #include "hopper/pack.h"
 #include "hopper/load.h"
+#include "hopper/head.h"
 #include "hopper/reduce.h"
 #include "hopper/store.h"
 #include "hopper/handover.h"
 #include "hopper/mainloop.h"
 
-INLINE void prefetch_head(const __global uchar *tensor, uint bytes) {
+INLINE void prefetch_start(const __global uchar *tensor, uint bytes) {
     if (get_local_id(0) % 32 == 0 && bytes) prefetch_to_l2(tensor + get_group_id(0) * bytes, bytes);
 }
 
@@ -52,6 +53,7 @@ void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __g
                     __global uchar *maps, BatchShape batch, __global Counters *counters, __global float4 *handed,
                     __global float *partials, __global float *bias_partials, EPILOGUES) {
     __local uchar shared[SHARED_BYTES] __attribute__((aligned(1024)));
+    __local uchar map_drafts[2 * TENSOR_MAP_BYTES] __attribute__((aligned(TENSOR_MAP_BYTES)));
     __local ulong mbarriers[2 * (STAGES + RAW_STAGES)];
     start_with_registers(START_REGISTERS);
     Pipeline operands = pipeline_at(mbarriers, STAGES), raw = pipeline_at(mbarriers + 2 * STAGES, RAW_STAGES);
@@ -60,14 +62,13 @@ void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __g
     int producer = producer_warp();
     if (producer >= 0) {
         // Memory would otherwise idle until the tensor maps are written.
-        if (!PACKS && producer == 2) prefetch_head(x, batch.x_head);
-        if (!PACKS && producer == 3) prefetch_head(dy, batch.dy_head);
+        if (!PACKS && !HEAD_STAGES && producer == 2) prefetch_start(x, batch.x_prefetch);
+        if (!PACKS && !HEAD_STAGES && producer == 3) prefetch_start(dy, batch.dy_prefetch);
         maps += get_group_id(0) * 2 * TENSOR_MAP_BYTES;
-        // The consumers need their slabs only after a stage is loaded.
-        write_map(producer, maps, shared + SLABS_OFFSET, PACKS_X ? (const __global uchar *)packed_x : x,
+        write_map(producer, maps, map_drafts, PACKS_X ? (const __global uchar *)packed_x : x,
                   PACKS_DY ? (const __global uchar *)packed_dy : dy, batch);
         give_up_registers(PRODUCER_REGISTERS);
-        if (producer < SETUP_WARPS) setup_barrier();
+        if (producer < SETUP_WARPS) wait_for_setup();
         int reformatter = producer - FIRST_REFORMATTER;
         if (PACKS && reformatter >= 0) pack_tensors(x, packed_x, dy, packed_dy, batch, reformatter);
         if (CONVERTS && reformatter >= 0) convert_tasks(raw, operands, shared, batch, 32 * reformatter + get_local_id(0) % 32);
@@ -82,7 +83,8 @@ void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __g
         open_pipeline(operands, CONVERTS ? REFORMATTING_WARPS : 1, CONSUMER_THREADS / 32);
         open_pipeline(raw, 1, REFORMATTING_WARPS);
         write_ones(shared);
-        setup_barrier();
+        finish_setup();
+        if (HEAD_STAGES) arrive_for_head(operands, copy_head(operands, shared, x, dy, batch));
         claim_registers(CONSUMER_REGISTERS);
         Epilogue weights = OPEN_EPILOGUE(weight), bias = OPEN_EPILOGUE(bias);
         multiply_tasks(operands, shared, batch, counters, handed, partials, bias_partials, &weights);

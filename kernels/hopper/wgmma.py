@@ -17,7 +17,7 @@ from gradw.kernels.records import Int, Record, UInt
 from gradw.kernels.traits import Traits
 
 CANDIDATES = 8
-HEAD_BYTES = 3 << 20
+PREFETCHED_BYTES = 3 << 20
 """Of the inputs, prefetched as the kernel starts. More would delay the first stage."""
 OLDEST_DRIVER = 555
 """That of CUDA 12.5. Before it, `tensormap.replace` takes strides in units of 16 bytes."""
@@ -39,9 +39,9 @@ class BatchShape(Record):
     """The tasks that stream-K adds to the first wave."""
     rounds: UInt
     early_rows: UInt
-    x_head: UInt
+    x_prefetch: UInt
     """The bytes at the start of `x` that each work-group prefetches."""
-    dy_head: UInt
+    dy_prefetch: UInt
     in_width: Int
     """This and the rest are read only for a layer with one spatial axis. Others have them compiled in."""
     out_width: Int
@@ -112,9 +112,9 @@ def plan(problem: Problem, traits: Traits, schedule: TileSchedule) -> Plan:
 
 def _batch_shape(problem: Problem, schedule: TileSchedule) -> BatchShape:
     tiling, operands = schedule.tiling, schedule.tiling.operands
-    head = min(1.0, HEAD_BYTES / problem.input_bytes) / schedule.sms
-    x_head, dy_head = (
-        int(prod(shape) * tensor.item_bytes * head) // 128 * 128
+    share = min(1.0, PREFETCHED_BYTES / problem.input_bytes) / schedule.sms
+    x_prefetch, dy_prefetch = (
+        int(prod(shape) * tensor.item_bytes * share) // 128 * 128
         for tensor, shape in ((problem.x, problem.x_shape), (problem.dy, problem.dy_shape))
     )
     return BatchShape(
@@ -126,8 +126,8 @@ def _batch_shape(problem: Problem, schedule: TileSchedule) -> BatchShape:
         surplus=schedule.surplus,
         rounds=schedule.rounds,
         early_rows=schedule.early_rows,
-        x_head=x_head,
-        dy_head=dy_head,
+        x_prefetch=x_prefetch,
+        dy_prefetch=dy_prefetch,
         in_width=operands.problem.x.size[2],
         out_width=operands.problem.dy.size[2],
         x_row=operands.x.packing.row if operands.x.packing else pack.PackRow(),
@@ -237,6 +237,7 @@ def _role_macros(schedule: TileSchedule) -> dict[str, int | str]:
         "X_PACKING": x_packing.initializer(),
         "DY_PACKING": dy_packing.initializer(),
         "HELD_WORDS": pack.HELD_WORDS,
+        "HEAD_STAGES": schedule.head_stages,
         "STREAMS_INPUTS": schedule.streams_inputs,
         "START_REGISTERS": registers.start,
         "PRODUCER_REGISTERS": registers.producer,

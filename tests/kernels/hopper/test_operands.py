@@ -16,16 +16,19 @@ from tests.kernels.problems import CHANNELS_LAST, HALF, HWIO, OHWI, make_problem
 LAST = {"order": CHANNELS_LAST, "weight_order": OHWI}
 WINDOW = {"kernel": (1, 3, 3), "offset": (0, -1, -1)}
 IMAGE, HALVED = (1, 7, 12), (1, 4, 6)
-EMULATED_CASES = 2
+EMULATED_CASES = 3
 
 ROWS = make_problem(300, (1, 100, 72), **LAST)
 WIDE_ROWS = make_problem(320, (1, 200, 136), dtypes=HALF, **LAST)
+GROUPED_ROWS = make_problem(700, (2, 72, 136), dtypes=HALF, **LAST)
 POINTWISE = make_problem(3, (2, 70, 24), IMAGE, IMAGE)
 CONVOLUTION = make_problem(7, (1, 20, 68), IMAGE, IMAGE, **WINDOW)
 STRIDED = make_problem(15, (2, 12, 8), IMAGE, HALVED, stride=(1, 2, 2), **WINDOW, **LAST)
 CASES = {
     "rows": (ROWS, "converted bfloat16 x6, 2x1 of 64x104, step 32x1x1, split 5, stream-K"),
+    "a head and more tasks": (GROUPED_ROWS, "unpacked float16, 1x1 of 64x72, step 64x1x1, split 2"),
     "tf32 convolution": (replace(CONVOLUTION, math="tf32"), "packed tf32, 2x1 of 64x152 sharing"),
+    "all steps in the head": (GROUPED_ROWS, "unpacked float16, 3x1 of 64x72, step 64x1x1, split 4"),
     "rows, packed": (ROWS, "packed bfloat16 x6, 1x2"),
     "bf16x3 rows": (replace(ROWS, math="bf16x3"), "converted bfloat16 x3, 1x2"),
     "tf32 rows": (replace(ROWS, math="tf32"), "converted tf32, 2x1 of 64x104"),

@@ -13,9 +13,11 @@ typedef struct {
     __local uchar *shared;
     __local ulong *maps;  // for each box; zero for one that a tensor of fewer pieces does not have
     int stages, stage, step;
+    int head_stages;  // which the consumers have copied already
 } Pipeline;
 
 #define release_stage(pipeline, back)
+#define expect_copies(pipeline, stage)
 
 INLINE void advance_stage(Pipeline *pipeline) { pipeline->stage = ++pipeline->step % pipeline->stages; }
 
@@ -53,7 +55,7 @@ static __attribute__((noinline)) void convert_share(const __local uchar *raw, __
 INLINE void wait_full(Pipeline *pipeline) {
     int box = get_local_id(0);
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (box < BOXES && pipeline->maps[box]) {
+    if (box < BOXES && pipeline->maps[box] && pipeline->step >= pipeline->head_stages) {
         Copy copy = pipeline->notes[pipeline->step % MOST_STEPS * BOXES + box];
         copy_box(*(__global TensorMap *)pipeline->maps[box], copy, pipeline->shared + copy.offset);
     }

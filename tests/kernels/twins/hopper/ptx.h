@@ -62,6 +62,11 @@ INLINE uint pack_finite_bfloat16(float low, float high) { return pack_bfloat16(f
 
 INLINE float widen_float16(ushort bits) { return vload_half(0, (const half *)&bits); }
 
+// The hardware would fault at a misaligned address. Here it reads as NaN.
+INLINE void copy_async(__local uchar *to, const __global uchar *from, int bytes) {
+    for (int i = 0; i < 16; i++) to[i] = i >= bytes ? 0 : (ulong)from % 16 ? 0xFF : from[i];
+}
+
 // What is discarded reads as NaN.
 INLINE void discard_line(const __global void *line) {
     for (int i = 0; i < 32; i++) ((__global float *)line)[i] = NAN;

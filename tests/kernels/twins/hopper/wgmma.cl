@@ -29,6 +29,7 @@ static __attribute__((noinline)) void take_flag(volatile __global uint *flag) {
 #include "hopper/pipeline.h"
 #include "hopper/pack.h"
 #include "hopper/load.h"
+#include "hopper/head.h"
 #include "hopper/reduce.h"
 #include "hopper/store.h"
 #include "hopper/handover.h"
@@ -53,6 +54,7 @@ __kernel void multiplying(PARAMETERS) {
     Pipeline operands = {notes, shared, box_maps, STAGES, 0, 0}, raw = {notes, shared, box_maps, RAW_STAGES, 0, 0};
     if (get_local_id(0) < BOXES) box_maps[get_local_id(0)] = 0;
     write_ones(shared);
+    if (HEAD_STAGES) operands.head_stages = copy_head(operands, shared, x, dy, batch);
     barrier(CLK_LOCAL_MEM_FENCE);
     load_tasks(get_local_id(0), CONVERTS ? raw : operands, shared, maps, batch, counters);
     Epilogue weights = OPEN_EPILOGUE(weight);
