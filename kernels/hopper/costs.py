@@ -9,6 +9,7 @@ from gradw.kernels.traits import Traits
 
 SHARED_BYTES_PER_CLOCK = 128
 CHUNK_BYTES = 64 * 64 * 4
+LONG_ROW_CHANNELS = 1024
 IN_STEP_SECONDS, OUT_OF_STEP_L2_RATE = 50e-6, 1e13
 """SMs load faster than this only while they read the same lines at once. In a longer launch they may
 drift apart, and the same plan then takes from 80 to 130 us."""
@@ -60,6 +61,8 @@ class Costs(NamedTuple):
     writing_share: float = 1.42
     packing_share: float = 0.764
     reducing_share: float = 0.762
+    narrow_reading: float = 0.05
+    """What reading loses where a tile takes only one cache line of each long row."""
     cached_reducing_rate: float = 4.82e12
     early_reducing: float = 0.418
     """What is left of a reduction's time when the packers do it."""
@@ -133,7 +136,8 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
         later_waves = _overlapped((waves - 1) * task, rereading)
         busy = costs.first_round_seconds + packing - beside + first_wave + later_waves
     else:
-        reading = operands.input_bytes / (costs.reading_share * bandwidth) + rereading
+        input_bytes = operands.input_bytes * (1 + costs.narrow_reading * _narrow_share(tiling))
+        reading = input_bytes / (costs.reading_share * bandwidth) + rereading
         busy = _overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle))
     store = chunks * CHUNK_BYTES / costs.store_bytes_per_clock / traits.clock_hz
     busy += stores * store
@@ -144,6 +148,14 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
     else:
         busy = _overlapped(busy, schedule.weight_bytes / (costs.writing_share * bandwidth))
     return LAUNCH_SECONDS + costs.start_seconds + loading_clocks(tiling, costs) / traits.clock_hz + busy
+
+
+def _narrow_share(tiling: Tiling) -> float:
+    """Of a plain product's inputs."""
+    problem = tiling.operands.problem
+    rows = ((problem.out_channels, tiling.out_blocks), (problem.in_channels, tiling.panels * tiling.chunks))
+    narrow = sum(channels for channels, lines in rows if lines == 1 and channels >= LONG_ROW_CHANNELS)
+    return tiling.operands.is_plain_product * narrow / (problem.out_channels + problem.in_channels)
 
 
 def _reducing_seconds(schedule: TileSchedule, bandwidth: float, costs: Costs) -> float:
