@@ -16,7 +16,7 @@ drift apart, and the same plan then takes from 80 to 130 us."""
 
 
 class Costs(NamedTuple):
-    """Fitted to timings on an H200. Overlapped times add to the longest, so some factors are below 1."""
+    """Fitted to timings on an H200 and an H100. Overlapped times add to the longest, so some are below 1."""
 
     multiplying: float = 0.994
     """Over the tensor cores' nominal time."""
@@ -56,6 +56,8 @@ class Costs(NamedTuple):
     barrier_seconds: float = 1.38e-6
     straggling_seconds: float = 9.86e-7
     """SMs that all wait for memory do not finish together."""
+    memory_latency_seconds: float = 1.7e-6
+    """Under load. It bounds an SM's loads while the consumers hold one of its few stages."""
     reading_share: float = 1.21
     """Of the memory's rough bandwidth, as the next three are."""
     writing_share: float = 1.42
@@ -138,7 +140,10 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
     else:
         input_bytes = operands.input_bytes * (1 + costs.narrow_reading * _narrow_share(tiling))
         reading = input_bytes / (costs.reading_share * bandwidth) + rereading
-        busy = _overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle))
+        uncached_share = min(1, operands.input_bytes / (schedule.tasks * task_bytes))
+        laps = 0 if operands.converts else waves * steps / (tiling.stages - 1)
+        waiting = uncached_share * laps * costs.memory_latency_seconds
+        busy = _overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle), waiting)
     store = chunks * CHUNK_BYTES / costs.store_bytes_per_clock / traits.clock_hz
     busy += stores * store
     if schedule.surplus:
