@@ -27,6 +27,8 @@ from gradw.kernels.runtime.execute import BoundPlan
 
 ENTRIES, WIDTH = 50_257, 768
 ROUNDS, CALLS_PER_GRAPH = 7, 10
+HEAP_GROWING_CALLS = 30
+"""PyTorch's first tables on the CPU lie in fresh memory, whose page faults would flatter gradw."""
 ERROR_BOUND = 1.5e-6
 
 
@@ -41,7 +43,8 @@ def draw(tokens: int, distribution: str) -> NDArray[np.int32]:
 
 
 def torch_seconds(call: Callable[[], object], on_gpu: bool) -> float:
-    call()
+    for _ in range(1 if on_gpu else HEAP_GROWING_CALLS):
+        call()
     calls = 1
     if on_gpu:
         graph, calls = torch.cuda.CUDAGraph(), CALLS_PER_GRAPH
