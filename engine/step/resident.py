@@ -80,7 +80,8 @@ class ResidentStep:
             updater.update(piece, rules[path], gradient, clip_factor, *transitions[path], statistics)
 
         for group, terms in self._groups:
-            if step.clip_norm is None and _can_fuse(group, step):
+            # A fused update's norms have a narrower range, so it is not the default.
+            if in_place and step.clip_norm is None and _can_fuse(group, step):
                 fused |= self._fuse(terms[0], rules, transitions, choices)
                 continue
             for (path,), total in self._sums(group, terms, updater, choices).items():
