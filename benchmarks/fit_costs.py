@@ -27,6 +27,7 @@ from gradw.engine.errors import MismatchError
 from gradw.kernels import selector
 from gradw.kernels.ampere import gathered_costs, mma, thin, thin_costs
 from gradw.kernels.gpu import depthwise, direct, streaming
+from gradw.kernels.hopper import windowed, windowed_costs
 from gradw.kernels.plan import Plan
 from gradw.kernels.problem import Problem
 from gradw.kernels.runtime import discovery, host
@@ -40,6 +41,7 @@ COSTS: dict[str, Any] = {
     "depthwise": depthwise.COSTS,
     "direct": direct.COSTS,
     "mma": mma.COSTS,
+    "windowed": windowed_costs.COSTS,
 }
 LAYERS = {
     layer.name: layer
@@ -59,7 +61,7 @@ class Timed(NamedTuple):
 
 
 def offer_more(count: int) -> None:
-    for module in (thin, streaming, direct, mma):
+    for module in (thin, streaming, direct, mma, windowed):
         module.PLANS_OFFERED = count
 
 

@@ -33,6 +33,7 @@ FAMILIES: dict[str, Family] = {
     "cpu_depthwise": _family("cpu.depthwise", only_on="CPU"),
     "gpu_small": _family("gpu.small", only_on="GPU"),
     "wgmma": _family("hopper.wgmma", only_on="GPU"),
+    "windowed": _family("hopper.windowed", only_on="GPU"),
     "depthwise": _family("gpu.depthwise", only_on="GPU"),
     "gathered": _family("ampere.gathered", only_on="GPU"),
     "direct": _family("gpu.direct", only_on="GPU"),

@@ -75,4 +75,5 @@ def _moved(model: TileSchedule, operands: Operands) -> TileSchedule:
     it = model.tiling
     step = step_of(operands.problem, it.step.samples, it.step.width, it.step.height)
     tiling = Tiling(operands, it.out_blocks, it.panels, it.chunks, it.shared_taps, step)
-    return schedule(tiling, model.most_splits, model.sms)._replace(stream_k=model.stream_k)
+    tasks = model.tasks._replace(tiles=tiling.tiles, steps=step.per_batch)
+    return schedule(tiling, tasks.short_enough(tiling.wgmmas))

@@ -28,7 +28,7 @@ INLINE void store_vector(__local uchar *stage, int span, uint vector, float4 val
     } else {
         float2 low = values.lo, high = values.hi;
         UNROLL for (int piece = 0; piece < PLANES; piece++)
-            *(__local uint2 *)(stage + piece * PLANE_BYTES + swizzled(8 * vector)) =
+            *(__local uint2 *)(stage + piece * PLANE_BYTES + swizzled(8 * vector, SWIZZLE_BYTES)) =
                 (uint2)(take_piece(&low, piece == PLANES - 1), take_piece(&high, piece == PLANES - 1));
     }
 }

@@ -97,36 +97,35 @@ def step_clocks(tiling: Tiling, costs: Costs = FITTED) -> float:
         if converts
         else costs.filling * tiling.stage_bytes
     )
-    multiplying = _overlapped(costs.multiplying * wgmmas * columns / 2, shared_bytes / SHARED_BYTES_PER_CLOCK)
+    multiplying = overlapped(costs.multiplying * wgmmas * columns / 2, shared_bytes / SHARED_BYTES_PER_CLOCK)
     issuing = costs.loader_clocks + costs.issue_clocks * ceil_div(tiling.boxes, tiling.loader_warps)
-    loading = _overlapped(loading_clocks(tiling, costs), issuing)
+    loading = overlapped(loading_clocks(tiling, costs), issuing)
     # Every stage must go once round the pipeline in as many steps as there are stages.
     lap = costs.latency_clocks + loading + (0 if converts else costs.holding * multiplying)
-    busy = _overlapped(multiplying, loading, lap / (tiling.raw_stages or tiling.stages))
+    busy = overlapped(multiplying, loading, lap / (tiling.raw_stages or tiling.stages))
     if converts:
         return busy + costs.converted_step_clocks
     return busy + (costs.packed_step_clocks if tiling.operands.packs else costs.step_clocks)
 
 
 def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> float:
-    tiling, operands, steps = schedule.tiling, schedule.tiling.operands, schedule.task_steps
+    tiling, operands, tasks = schedule.tiling, schedule.tiling.operands, schedule.tasks
     bandwidth, chunks = traits.bytes_per_second, tiling.warpgroups * tiling.mma_columns / 64
-    stores = ceil_div(schedule.tasks, schedule.sms)
-    waves = schedule.tasks / schedule.sms if schedule.surplus else stores
+    steps, waves, stores = tasks.most_steps, tasks.waves, ceil_div(tasks.total, tasks.sms)
     promotion = costs.lone_promotion_clocks if tiling.warpgroups == 1 else costs.promotion_clocks
     promoting = (steps - 1) // tiling.promotion_steps * chunks * promotion
-    idle = 1 - schedule.tasks / (waves * schedule.sms)
+    idle = 1 - tasks.total / (waves * tasks.sms)
     clocks = (steps * step_clocks(tiling, costs) + promoting) * (1 - costs.idle_relief * min(idle, 0.5))
     task, task_bytes = clocks / traits.clock_hz, steps * (tiling.loaded_x_bytes + tiling.loaded_dy_bytes)
     if waves * task > IN_STEP_SECONDS:
-        task = max(task, task_bytes * schedule.tasks / waves / OUT_OF_STEP_L2_RATE)
+        task = max(task, task_bytes * tasks.total / waves / OUT_OF_STEP_L2_RATE)
 
     # Each split reads terms of its own, so only waves within one split read the same ones again.
     read_bytes = operands.packed_bytes or operands.input_bytes
-    rereads = max(0, tiling.tiles / schedule.sms - 1) ** 0.5 if read_bytes > 2 * CACHED_BYTES else 0
+    rereads = max(0, tiling.tiles / tasks.sms - 1) ** 0.5 if read_bytes > 2 * CACHED_BYTES else 0
     rereading = costs.rereading * rereads * read_bytes / bandwidth
     # Under stream-K, a task between two cuts is out of step with the others, and shares no loads with them.
-    strayed_bytes = schedule.surplus * task_bytes
+    strayed_bytes = tasks.surplus * task_bytes
     straying = costs.straying * strayed_bytes * read_bytes / (read_bytes + 2 * CACHED_BYTES) / bandwidth
     if operands.packs:
         traffic = operands.input_bytes + operands.packed_bytes
@@ -134,24 +133,24 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
         # Only the first wave runs beside the packers, and not before its first step's samples are packed.
         beside = packing * max(0, 1 - tiling.step.samples / operands.problem.samples)
         drag = costs.lone_drag if tiling.warpgroups == 1 else costs.pair_drag
-        first_wave = _overlapped(task + drag * min(beside, task), beside)
-        later_waves = _overlapped((waves - 1) * task, rereading)
+        first_wave = overlapped(task + drag * min(beside, task), beside)
+        later_waves = overlapped((waves - 1) * task, rereading)
         busy = costs.first_round_seconds + packing - beside + first_wave + later_waves
     else:
         input_bytes = operands.input_bytes * (1 + costs.narrow_reading * _narrow_share(tiling))
         reading = input_bytes / (costs.reading_share * bandwidth) + rereading
-        uncached_share = min(1, operands.input_bytes / (schedule.tasks * task_bytes))
+        uncached_share = min(1, operands.input_bytes / (tasks.total * task_bytes))
         laps = 0 if operands.converts else waves * steps / (tiling.stages - 1)
         waiting = uncached_share * laps * costs.memory_latency_seconds
-        busy = _overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle), waiting)
+        busy = overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle), waiting)
     store = chunks * CHUNK_BYTES / costs.store_bytes_per_clock / traits.clock_hz
     busy += stores * store
-    if schedule.surplus:
+    if tasks.surplus:
         busy += costs.handover_seconds + costs.handing * store + straying
     if schedule.reduces:
         busy += costs.barrier_seconds + _reducing_seconds(schedule, bandwidth, costs)
     else:
-        busy = _overlapped(busy, schedule.weight_bytes / (costs.writing_share * bandwidth))
+        busy = overlapped(busy, schedule.weight_bytes / (costs.writing_share * bandwidth))
     return LAUNCH_SECONDS + costs.start_seconds + loading_clocks(tiling, costs) / traits.clock_hz + busy
 
 
@@ -164,13 +163,13 @@ def _narrow_share(tiling: Tiling) -> float:
 
 
 def _reducing_seconds(schedule: TileSchedule, bandwidth: float, costs: Costs) -> float:
-    traffic = (schedule.splits + 1) * schedule.weight_bytes
+    traffic = (schedule.tasks.splits + 1) * schedule.weight_bytes
     early = traffic * schedule.early_rows * schedule.tiling.columns / schedule.tiling.tiles
     cached = min(traffic - early, CACHED_BYTES)
     uncached = traffic - early - cached + costs.early_reducing * early
     return cached / costs.cached_reducing_rate + uncached / (costs.reducing_share * bandwidth)
 
 
-def _overlapped(*times: float) -> float:
+def overlapped(*times: float) -> float:
     """A little more than the longest, the more so as the others come near it."""
     return float(sum(time**4 for time in times) ** 0.25)

@@ -8,10 +8,10 @@ INLINE void copy_head_box(__local uchar *to, const __global uchar *tensor, const
     uint vector = get_local_id(0) % 8, row = get_local_id(0) / 8;
     int channel = first_channel + 8 * vector, bytes = OPERAND_BYTES * clamp(shape.sizes[0] - channel, 0, 8);
     tensor += (first_sample + row) * shape.strides[0] + OPERAND_BYTES * (long)channel;
-    to += swizzled(row * TERM_BYTES + 16 * vector);
+    to += swizzled(row * TERM_BYTES + 16 * vector, SWIZZLE_BYTES);
     UNROLL for (int i = 0; i < STEP_TERMS; i += rows_at_once)
         if (i + rows_at_once <= STEP_TERMS || i + row < STEP_TERMS)
-            copy_async(to + i * TERM_BYTES, tensor + i * shape.strides[0], first_sample + row + i < samples ? bytes : 0);
+            copy_async(to + i * TERM_BYTES, tensor + i * shape.strides[0], 16, first_sample + row + i < samples ? bytes : 0);
 }
 
 // Returns the number of stages that it has begun to fill.

@@ -37,8 +37,9 @@ INLINE void write_map(int which, __global uchar *maps, __local uchar *room, cons
                       BatchShape batch) {
     const TensorMapShape x_shape = X_MAP, dy_shape = DY_MAP;
     int samples = PACKS_QUADS ? CEIL_DIV(batch.samples, 4) : batch.samples;
-    if (which == 0) write_tensor_map(maps, room, dy, dy_shape, samples);
-    if (which == 1) write_tensor_map(maps + TENSOR_MAP_BYTES, room + TENSOR_MAP_BYTES, x, x_shape, samples);
+    const int swizzle_bytes = CONVERTS ? 0 : SWIZZLE_BYTES;
+    if (which == 0) write_tensor_map(maps, room, dy, dy_shape, samples, swizzle_bytes);
+    if (which == 1) write_tensor_map(maps + TENSOR_MAP_BYTES, room + TENSOR_MAP_BYTES, x, x_shape, samples, swizzle_bytes);
 }
 
 // Threads without a box stay only to watch the packing.

@@ -119,7 +119,7 @@ class Operands:
 
 
 def operand_options(problem: Problem) -> list[Operands]:
-    problem = _with_contiguous_samples_as_pixels(_without_unread_pixels(problem))
+    problem = _with_contiguous_samples_as_pixels(without_unread_pixels(problem))
     both_float32 = problem.x.dtype == problem.dy.dtype == "float32"
     tf32 = both_float32 and problem.allows_tf32
     along_pixels = _along_pixels(problem)
@@ -138,7 +138,7 @@ def _is_pointwise(problem: Problem) -> bool:
     return problem.taps == 1 and problem.offset == (0, 0, 0) and problem.x.size == problem.dy.size
 
 
-def _without_unread_pixels(problem: Problem) -> Problem:
+def without_unread_pixels(problem: Problem) -> Problem:
     """A one-tap axis skips input through the tensor's stride, and the input ends with the last window."""
     size, strides, stride = list(problem.x.size), list(problem.x.strides), list(problem.stride)
     for axis in range(3):

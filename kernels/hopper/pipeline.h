@@ -45,6 +45,11 @@ INLINE void expect_copies(Pipeline pipeline, int stage) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(pipeline.full + stage)) : "memory");
 }
 
+// This thread arrives at the current stage once its `copy_async`s have landed.
+INLINE void arrive_after_copies(Pipeline *pipeline) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(pipeline->full + pipeline->stage)) : "memory");
+}
+
 // For the consumers, who make the arrival that the loaders leave out, once all their copies are expected.
 INLINE void arrive_for_head(Pipeline pipeline, uint stages) {
     consumers_barrier();

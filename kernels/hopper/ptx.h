@@ -29,8 +29,8 @@ INLINE void warp_barrier(void) { asm volatile("bar.warp.sync -1;" ::: "memory");
 // Lets wgmma and the TMA see ordinary stores to shared memory. It may come before or after the barrier between them.
 INLINE void fence_for_wgmma(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Where a byte of an operand lies once its rows of SWIZZLE_BYTES are swizzled, as the TMA would do it.
-INLINE uint swizzled(uint offset) { return offset ^ (offset >> 3 & SWIZZLE_BYTES - 16); }
+// Where a byte of an operand lies once its rows are swizzled, as the TMA would do it.
+INLINE uint swizzled(uint offset, const int row_bytes) { return offset ^ (offset >> 3 & row_bytes - 16); }
 
 // A wgmma operand in shared memory. The two byte offsets have the names that PTX gives them:
 //              leading                  stride
@@ -38,8 +38,8 @@ INLINE uint swizzled(uint offset) { return offset ^ (offset >> 3 & SWIZZLE_BYTES
 //   K_MAJOR    unused                   to the next eight channels
 //   K_QUADS    to the next four terms   to the next eight channels
 typedef ulong Descriptor;
-INLINE Descriptor descriptor(const __local uchar *start, int leading, int stride) {
-    const uint swizzle_code = SWIZZLE_BYTES == 128 ? 1 : SWIZZLE_BYTES == 64 ? 2 : 0;
+INLINE Descriptor descriptor(const __local uchar *start, int leading, int stride, const int swizzle_bytes) {
+    const uint swizzle_code = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : swizzle_bytes == 32 ? 3 : 0;
     return upsample(stride / 16 | swizzle_code << 30, (shared_address(start) & 0x3FFFF) / 16 | leading / 16 << 16);
 }
 INLINE Descriptor moved(Descriptor operand, int bytes) { return upsample((uint)(operand >> 32), (uint)operand + bytes / 16); }
@@ -79,6 +79,24 @@ INLINE Descriptor moved(Descriptor operand, int bytes) { return upsample((uint)(
 #define wgmma_panel(d, a, b) WGMMA(MMA_COLUMNS, ACCUMULATOR_NAMES, a, b, JOIN(CHUNKS_, CHUNKS)(d))
 #define wgmma_last_panel(d, a, b) WGMMA(LAST_COLUMNS, LAST_ACCUMULATOR_NAMES, a, b, JOIN(CHUNKS_, CHUNKS)(d))
 #define wgmma_8(d, a, b) WGMMA(8, "%2,%3,%4,%5", a, b, FOUR(d, 0))
+
+// The same with a 16-bit `a` in registers, and a K-major `b`. a[0] holds (row, 2*(lane%4) + {0, 1}); a[1] lies eight
+// rows further down, and a[2] and a[3] eight terms further on.
+#define wgmma_from_registers(d, a, b)                                                                                 \
+    do {                                                                                                              \
+        Descriptor right = (b);                                                                                       \
+        asm volatile("//sm90a wgmma.mma_async.sync.aligned.m64n" TEXT(MMA_COLUMNS) WGMMA_KIND " {" ACCUMULATOR_NAMES   \
+                     "},{%1,%2,%3,%4},%0,1,1,1,0;"                                                                    \
+                     : "+l"(right), "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), JOIN(CHUNKS_, CHUNKS)(d));        \
+    } while (0)
+
+// Two 16-bit values from anywhere in shared memory, `low` in the low half.
+INLINE uint load_pair(const __local ushort *low, const __local ushort *high) {
+    uint pair;
+    asm volatile("{ .reg .b32 low, high; ld.shared.u16 low, [%1]; ld.shared.u16 high, [%2]; prmt.b32 %0, low, high, 0x5410; }"
+                 : "=r"(pair) : "r"(shared_address(low)), "r"(shared_address(high)) : "memory");
+    return pair;
+}
 
 INLINE void wgmma_fence(void) { asm volatile("//sm90a wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit(void) { asm volatile("//sm90a wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -122,10 +140,17 @@ INLINE void load_if(uint *words, const __global uchar *at, int bytes, bool wante
     if (bytes == 16) asm volatile(LOAD_IF("v4.u32 {%2, %3, %4, %5}") : AT, WORD(0), WORD(1), WORD(2), WORD(3));
 }
 
-// Starts a copy of up to 16 bytes, with zeros for the rest.
-INLINE void copy_async(__local uchar *to, const __global uchar *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"((ulong)from), "r"(bytes) : "memory");
+// Starts a copy of `bytes`, with zeros for the rest of a vector of 4, 8 or 16. Only the widest can pass by the L1.
+#define COPY_ASYNC(cache, size)                                                     \
+    asm volatile("cp.async." cache ".shared.global [%0], [%1], " #size ", %2;"      \
+                 ::"r"(shared_address(to)), "l"((ulong)from), "r"(bytes) : "memory")
+INLINE void copy_async(__local void *to, const __global void *from, const int vector_bytes, int bytes) {
+    if (vector_bytes == 4) COPY_ASYNC("ca", 4);
+    if (vector_bytes == 8) COPY_ASYNC("ca", 8);
+    if (vector_bytes == 16) COPY_ASYNC("cg", 16);
 }
+
+INLINE void wait_for_copies(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Drops 128 bytes from the L2 without writing them to memory. Their contents become undefined.
 INLINE void discard_line(const __global void *line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"((ulong)line) : "memory"); }

@@ -1,11 +1,11 @@
-"""The ways to share a tiling's steps among the SMs."""
+"""A tiling with its tasks, and what follows from the two."""
 
 from typing import NamedTuple
 
 from gradw.kernels.hopper.pack import share_warps
 from gradw.kernels.hopper.reduction import Workspace
+from gradw.kernels.hopper.tasks import Tasks, task_options
 from gradw.kernels.hopper.tiling import Tiling
-from gradw.kernels.plan import ceil_div
 from gradw.kernels.problem import FLOAT_BYTES
 
 CACHED_BYTES = 24 << 20
@@ -13,50 +13,24 @@ CACHED_BYTES = 24 << 20
 MOST_STREAMED_READS = 16
 MOST_HEAD_STAGES = 4
 """One for each warp of the smallest tile."""
-MOST_TASK_WGMMAS = 8192
-"""Beyond this, what a promotion leaves in the accumulators is no longer small."""
 
 
 class TileSchedule(NamedTuple):
     tiling: Tiling
-    most_splits: int
-    """That the program serves. A small batch has too few steps for them all."""
-    sms: int
+    tasks: Tasks
     rounds: int
     """Of packing."""
     x_warps: int
     """The packers that take `x`."""
-    stream_k: bool = False
-    """Whether the work of a partial last wave is shared by all SMs."""
 
     def __str__(self) -> str:
-        splits = (
-            f"{self.splits}" if self.splits == self.most_splits else f"{self.splits} of {self.most_splits}"
-        )
-        return f"{self.tiling}, split {splits}" + (", stream-K" if self.stream_k else "")
-
-    @property
-    def splits(self) -> int:
-        return min(self.most_splits, self.tiling.step.per_batch)
-
-    @property
-    def tasks(self) -> int:
-        return self.tiling.tiles * self.splits
-
-    @property
-    def surplus(self) -> int:
-        """The tasks that stream-K adds to the first wave."""
-        return self.tasks % self.sms if self.stream_k and self.tasks > self.sms else 0
-
-    @property
-    def task_steps(self) -> int:
-        return ceil_div(self.tiling.step.per_batch, self.splits)
+        return f"{self.tiling}, {self.tasks}"
 
     @property
     def head_stages(self) -> int:
         """Those that the consumers load themselves, as `head.h` explains."""
         tiling, step = self.tiling, self.tiling.step
-        can_copy = tiling.operands.is_plain_product and step.samples == step.terms and not self.stream_k
+        can_copy = tiling.operands.is_plain_product and step.samples == step.terms and not self.tasks.stream_k
         return min(MOST_HEAD_STAGES, tiling.stages) if can_copy else 0
 
     @property
@@ -66,7 +40,7 @@ class TileSchedule(NamedTuple):
         steps = problem.terms / tiling.step.terms
         loaded_bytes = tiling.tiles * steps * (tiling.loaded_x_bytes + tiling.loaded_dy_bytes)
         is_seldom_reread = loaded_bytes <= MOST_STREAMED_READS * tiling.operands.input_bytes
-        return is_seldom_reread and tiling.tiles <= self.sms and not tiling.operands.packs
+        return is_seldom_reread and tiling.tiles <= self.tasks.sms and not tiling.operands.packs
 
     @property
     def outs_innermost(self) -> bool:
@@ -76,7 +50,7 @@ class TileSchedule(NamedTuple):
     @property
     def reduces(self) -> bool:
         """Whether tasks leave partial sums: because K is split, or to have them put in the weights' order."""
-        return self.most_splits > 1 or 1 not in self.tiling.operands.problem.weight_strides[1:3]
+        return self.tasks.most_splits > 1 or 1 not in self.tiling.operands.problem.weight_strides[1:3]
 
     @property
     def early_rows(self) -> int:
@@ -84,14 +58,14 @@ class TileSchedule(NamedTuple):
 
         Only weights whose taps are innermost make that worth it: they need a reduction without any split.
         """
-        tiling = self.tiling
-        full_waves = (self.tasks - self.surplus - 1) // self.sms
-        before_last_wave = full_waves and full_waves * self.sms + self.surplus
+        tiling, tasks = self.tiling, self.tasks
+        full_waves = (tasks.total - tasks.surplus - 1) // tasks.sms
+        before_last_wave = full_waves and full_waves * tasks.sms + tasks.surplus
         if not before_last_wave or not tiling.operands.packs or not self.reduces:
             return 0
         if self.outs_innermost or self.weights.strip == 1:
             return 0
-        return before_last_wave // (tiling.columns * self.splits)
+        return before_last_wave // (tiling.columns * tasks.splits)
 
     @property
     def weight_bytes(self) -> int:
@@ -105,7 +79,8 @@ class TileSchedule(NamedTuple):
     @property
     def work_groups(self) -> int:
         """Packing and reducing have work for all."""
-        return self.sms if self.reduces or self.tiling.operands.packs else min(self.tiling.tiles, self.sms)
+        sms = self.tasks.sms
+        return sms if self.reduces or self.tiling.operands.packs else min(self.tiling.tiles, sms)
 
     @property
     def weights(self) -> Workspace:
@@ -114,7 +89,7 @@ class TileSchedule(NamedTuple):
         shape, strides = (
             tuple(values[axis] for axis in order) for values in (problem.weight_shape, problem.weight_strides)
         )
-        return Workspace("weight", shape, strides, self.most_splits)
+        return Workspace("weight", shape, strides, self.tasks.most_splits)
 
     @property
     def bias(self) -> Workspace | None:
@@ -122,26 +97,15 @@ class TileSchedule(NamedTuple):
         if problem.bias != "dy":
             return None
         shape = (1, 1, problem.bias_count, 1, 1, 1)
-        return Workspace("bias", shape, (0, 0, 1, 0, 0, 0), self.most_splits * self.tiling.columns)
+        return Workspace("bias", shape, (0, 0, 1, 0, 0, 0), self.tasks.most_splits * self.tiling.columns)
 
 
-def schedule(tiling: Tiling, splits: int, sms: int) -> TileSchedule:
-    """With at least so many splits."""
+def schedule(tiling: Tiling, tasks: Tasks) -> TileSchedule:
     x, dy = tiling.operands.x.packing, tiling.operands.dy.packing
-    splits = max(splits, ceil_div(tiling.step.per_batch * tiling.wgmmas, MOST_TASK_WGMMAS))
-    return TileSchedule(tiling, splits, sms, *share_warps(x, dy, tiling.reformatting_warps, sms))
+    return TileSchedule(tiling, tasks, *share_warps(x, dy, tiling.reformatting_warps, tasks.sms))
 
 
 def schedules(tiling: Tiling, sms: int) -> list[TileSchedule]:
-    """With the fewest splits, and with those that just fill some number of waves, or half of one.
-
-    Stream-K needs only the splits that give it more than one wave.
-    """
-    least = schedule(tiling, 1, sms)
-    tiles, fewest = tiling.tiles, least.most_splits
-    waves = tiles * fewest // sms
-    filling = [sms // 2 // tiles, *(wave * sms // tiles for wave in range(waves, waves + 4))]
-    more = sorted({splits for splits in filling if splits > fewest and tiling.step.per_batch > 1})
-    found = [least, *(least._replace(most_splits=splits) for splits in more)]
-    streamed = least._replace(most_splits=max(fewest, sms // tiles + 1), stream_k=True)
-    return [*found, streamed] if streamed.surplus else found
+    least, *others = task_options(tiling.tiles, tiling.step.per_batch, tiling.wgmmas, sms)
+    first = schedule(tiling, least)
+    return [first, *(first._replace(tasks=tasks) for tasks in others)]

@@ -2,6 +2,7 @@
 //
 // A warp passes 16 outputs by 32 inputs at a time through a slab of shared memory, so that each lane gets four
 // neighbours along the weights' inner channel axis: the inputs, or with OUTS_INNERMOST the outputs.
+// Along the outer axis, a tile counts OUTER_TAPS taps of each channel.
 
 #define SLAB_FLOATS (16 * 32)
 #define INNER_LANES (OUTS_INNERMOST ? 4 : 8)
@@ -20,6 +21,12 @@ INLINE void fill_slab(__local float *slab, const float *accumulators, uint lane)
         *(__local float2 *)slab_at(slab, lane / 4 + i % 4 * 4, i / 4 * 8 + lane % 4 * 2) = (float2)(accumulators[i], accumulators[i + 1]);
 }
 
+INLINE long outer_offset(const Reduction it, int first, const int further) {
+    if (OUTER_TAPS == 1) return first * it.outer_stride + further * it.outer_stride;
+    uint outer = first + further;
+    return outer / OUTER_TAPS * it.outer_stride + outer % OUTER_TAPS * it.width_stride;
+}
+
 INLINE void store_slab(__local float *slab, Task task, int out_block, int panel, int part, uint thread, __global float *partials,
                        Epilogue *epilogue) {
     const Reduction it = WEIGHT_REDUCTION;
@@ -30,19 +37,19 @@ INLINE void store_slab(__local float *slab, Task task, int out_block, int panel,
     bool inside = inner < it.inners && chunk.depth < KERNEL_DEPTH && chunk.width < KERNEL_WIDTH;
     float4 rows[4];
     UNROLL for (int i = 0; i < 4; i++) rows[i] = slab_vector(slab, slab_outer + OUTER_STEP * i, slab_inner);
-#define FOR_EACH_ROW(i) UNROLL for (int i = 0; i < 4; i++) if (inside && outer + OUTER_STEP * i < it.outers)
+#define FOR_EACH_ROW(i) UNROLL for (int i = 0; i < 4; i++) if (inside && outer + OUTER_STEP * i < it.outers * OUTER_TAPS)
 #if REDUCES
-    const long outer_floats = 32 * outer_lines(it);
+    const long outer_floats = 32 * outer_lines(it) / OUTER_TAPS;
     int tap = (chunk.depth * KERNEL_HEIGHT + chunk.height) * KERNEL_WIDTH + chunk.width;
-    long index = ((task.split * (long)GROUPS + task.group) * it.outers + outer) * outer_floats + line_of(it, inner / 32, tap) * 32 + inner % 32;
+    long index = ((task.split * (long)GROUPS + task.group) * it.outers * OUTER_TAPS + outer) * outer_floats + line_of(it, inner / 32, tap) * 32 + inner % 32;
     FOR_EACH_ROW(i) *(__global float4 *)(partials + index + OUTER_STEP * i * outer_floats) = rows[i];
 #else
     int count = it.inners % 4 ? min(it.inners - inner, 4) : 4;
-    long index = task.group * it.group_stride + outer * it.outer_stride + chunk.depth * it.depth_stride +
-                 chunk.height * it.height_stride + chunk.width * it.width_stride + inner;
+    long index = task.group * it.group_stride + chunk.depth * it.depth_stride + chunk.height * it.height_stride +
+                 chunk.width * it.width_stride + inner;
     State states[4] = {0};  // Left unset in a branch, a value would hold its register from the start of the kernel.
-    FOR_EACH_ROW(i) states[i] = fetch(epilogue, index + OUTER_STEP * i * it.outer_stride, count);
-    FOR_EACH_ROW(i) deliver(epilogue, index + OUTER_STEP * i * it.outer_stride, count, states[i], rows[i]);
+    FOR_EACH_ROW(i) states[i] = fetch(epilogue, index + outer_offset(it, outer, OUTER_STEP * i), count);
+    FOR_EACH_ROW(i) deliver(epilogue, index + outer_offset(it, outer, OUTER_STEP * i), count, states[i], rows[i]);
 #endif
 }
 

@@ -11,7 +11,8 @@
     SET_EXTENT("element_stride", axis, shape.steps[axis])
 
 // For a whole warp, which drafts the map in shared memory. After a barrier, the rest of the work-group may use it.
-INLINE void write_tensor_map(__global uchar *map, __local uchar *room, const __global void *tensor, const TensorMapShape shape, int samples) {
+INLINE void write_tensor_map(__global uchar *map, __local uchar *room, const __global void *tensor, const TensorMapShape shape, int samples,
+                             const int swizzle_bytes) {
     uint draft = shared_address(room);
     if (get_local_id(0) % 32 == 0) {
         UNROLL for (int i = 0; i < TENSOR_MAP_BYTES / 16; i++) ((__local uint4 *)room)[i] = 0;
@@ -22,8 +23,9 @@ INLINE void write_tensor_map(__global uchar *map, __local uchar *room, const __g
         if (IS(OPERAND_TYPE, float32)) SET_CODE("elemtype", 11);  // float32, rounded to TF32 on the way
         else if (CONVERTS) SET_CODE("elemtype", 2);               // 32 plain bits
         else SET_CODE("elemtype", 1);                             // 16 plain bits
-        if (CONVERTS || OPERAND_LAYOUT == K_QUADS) SET_CODE("swizzle_mode", 0);
-        else SET_CODE("swizzle_mode", 3);  // 128 bytes
+        if (swizzle_bytes == 0) SET_CODE("swizzle_mode", 0);
+        if (swizzle_bytes == 32) SET_CODE("swizzle_mode", 1);
+        if (swizzle_bytes == 128) SET_CODE("swizzle_mode", 3);
         SET_CODE("interleave_layout", 0);
         SET_CODE("fill_mode", 0);  // zeros outside the tensor
     }

@@ -22,13 +22,25 @@ class TensorMapShape(Record):
     """The kernel sets this axis's size, so that one program serves any batch."""
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     size: int
     stride: int
     """In elements."""
     box: int = 1
     """Elements that one copy takes, `step` apart."""
     step: int = 1
+
+
+def map_of(axes: list[Axis], sample_axis: int, item_bytes: int) -> TensorMapShape:
+    return TensorMapShape(
+        strides=tuple(
+            axis.stride * item_bytes if axis.size > 1 else TMA_ALIGNMENT for axis in axes[1:]
+        ),
+        sizes=tuple(axis.size for axis in axes),
+        box=tuple(axis.box * axis.step for axis in axes),
+        steps=tuple(axis.step for axis in axes),
+        sample_axis=sample_axis,
+    )
 
 
 def x_map(tiling: Tiling) -> TensorMapShape:
@@ -49,28 +61,20 @@ def _map(
     """The axes are in the order that they have in shared memory, and that `load.h` gives coordinates in."""
     operands, step, tensor = tiling.operands, tiling.step, source.tensor
     channel_count = operands.problem.groups * source.group_pitch * (source.pieces if source.packing else 1)
-    channels = _Axis(channel_count, tensor.strides[1], operands.box_channels(source))
-    samples = _Axis(min(operands.problem.samples, 2), tensor.strides[0], step.samples)
+    channels = Axis(channel_count, tensor.strides[1], operands.box_channels(source))
+    samples = Axis(min(operands.problem.samples, 2), tensor.strides[0], step.samples)
     if operands.packs_quads:
-        channels, samples = _Axis(4 * channel_count, 1, 256), samples._replace(box=step.samples // 4)
+        channels, samples = Axis(4 * channel_count, 1, 256), samples._replace(box=step.samples // 4)
     pixels = [
-        _Axis(tensor.size[2], tensor.strides[4], width, across if width > 1 else 1),
-        _Axis(tensor.size[1], tensor.strides[3], step.height, down if step.height > 1 else 1),
-        _Axis(tensor.size[0], tensor.strides[2]),
+        Axis(tensor.size[2], tensor.strides[4], width, across if width > 1 else 1),
+        Axis(tensor.size[1], tensor.strides[3], step.height, down if step.height > 1 else 1),
+        Axis(tensor.size[0], tensor.strides[2]),
     ]
-    unused = [_Axis(1, 0)] * 2
+    unused = [Axis(1, 0)] * 2
     if operands.layout is Layout.K_MAJOR:
         axes, sample_axis = [pixels[0], channels, samples, *unused], 2
     elif tiling.chunks_in_one_box:
-        axes, sample_axis = [channels, _Axis(chunks, 256, chunks), samples, *unused], 2
+        axes, sample_axis = [channels, Axis(chunks, 256, chunks), samples, *unused], 2
     else:
         axes, sample_axis = [channels, samples, *pixels], 1
-    return TensorMapShape(
-        strides=tuple(
-            axis.stride * tensor.item_bytes if axis.size > 1 else TMA_ALIGNMENT for axis in axes[1:]
-        ),
-        sizes=tuple(axis.size for axis in axes),
-        box=tuple(axis.box * axis.step for axis in axes),
-        steps=tuple(axis.step for axis in axes),
-        sample_axis=sample_axis,
-    )
+    return map_of(axes, sample_axis, tensor.item_bytes)

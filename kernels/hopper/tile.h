@@ -6,15 +6,12 @@
 // One step along K covers STEP_SAMPLES by STEP_WIDTH by STEP_HEIGHT terms, in that order from the innermost.
 //
 // A pipeline stage has a plane for each piece of the values. A plane holds the boxes of dy, and then those of x.
-
-// The values of OPERAND_LAYOUT, which operands.py explains.
-#define MN_MAJOR 0
-#define K_MAJOR 1
-#define K_QUADS 2
+// operands.py explains the values of OPERAND_LAYOUT.
 
 #define TAPS (KERNEL_DEPTH * KERNEL_HEIGHT * KERNEL_WIDTH)
 #define IN_BLOCKS CEIL_DIV(IN_CHANNELS, 64)
 #define TILES (GROUPS * TILE_ROWS * TILE_COLUMNS)
+#define OUTER_TAPS 1  // see store.h
 #define STEP_TERMS (STEP_SAMPLES * STEP_WIDTH * STEP_HEIGHT)
 
 #define OPERAND_BYTES (IS(OPERAND_TYPE, float32) ? 4 : 2)

@@ -2,43 +2,29 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 from gradw.kernels.buckets import keeping_the_first
 from gradw.kernels.common.reduction import completed
 from gradw.kernels.hopper import costs, pack, reduction, tensor_map
 from gradw.kernels.hopper.choice import ranked_schedules
+from gradw.kernels.hopper.hardware import Registers, accumulator_names, check_hardware
 from gradw.kernels.hopper.operands import Layout
 from gradw.kernels.hopper.schedule import TileSchedule
+from gradw.kernels.hopper.tasks import TaskShape
 from gradw.kernels.hopper.tiling import ONES_BYTES, WARPGROUP_SLAB_BYTES, Tiling
-from gradw.kernels.plan import Counters, Declined, Launch, Operand, Plan, Scratch, Source
-from gradw.kernels.problem import FLOAT_BYTES, Problem
+from gradw.kernels.plan import Declined, Launch, Operand, Plan, Scratch, Source
+from gradw.kernels.problem import Problem
 from gradw.kernels.records import Int, Record, UInt
 from gradw.kernels.traits import Traits
 
 CANDIDATES = 8
 PREFETCHED_BYTES = 3 << 20
 """Of the inputs, prefetched as the kernel starts. More would delay the first stage."""
-OLDEST_DRIVER = 555
-"""That of CUDA 12.5. Before it, `tensormap.replace` takes strides in units of 16 bytes."""
 
 
 @dataclass(frozen=True)
-class BatchShape(Record):
-    """What depends on the size of the batch, and so is not compiled in."""
-
-    samples: UInt
-    """As the loaders count them, which may be each pixel."""
+class BatchShape(TaskShape):
     stored_samples: UInt
-    splits: UInt
-    fewest_steps: UInt
-    """Of any split."""
-    longer_splits: UInt
-    """The first so many have a step more."""
-    surplus: UInt
-    """The tasks that stream-K adds to the first wave."""
-    rounds: UInt
-    early_rows: UInt
     x_prefetch: UInt
     """The bytes at the start of `x` that each work-group prefetches."""
     dy_prefetch: UInt
@@ -51,14 +37,6 @@ class BatchShape(Record):
     dy_map: tensor_map.TensorMapShape
 
 
-class Registers(NamedTuple):
-    """For each thread."""
-
-    start: int
-    producer: int
-    consumer: int
-
-
 REGISTERS = {1: Registers(232, 216, 248), 2: Registers(168, 24, 240), 3: Registers(128, 32, 160)}
 """By consumer warpgroups."""
 REFORMATTING_REGISTERS = {12: Registers(128, 88, 248), 8: Registers(128, 72, 184), 4: Registers(168, 56, 224)}
@@ -66,15 +44,7 @@ REFORMATTING_REGISTERS = {12: Registers(128, 88, 248), 8: Registers(128, 72, 184
 
 
 def plans(problem: Problem, traits: Traits) -> list[Plan]:
-    if traits.nvidia_generation != 90:
-        raise Declined("it needs an NVIDIA Hopper GPU")
-    if traits.nvidia_driver < OLDEST_DRIVER:
-        raise Declined(
-            f"NVIDIA's driver {traits.nvidia_driver} would give its tensor maps wrong strides;"
-            f" it needs {OLDEST_DRIVER} or later"
-        )
-    if (problem.samples + 3) * max(problem.x.pixels, problem.dy.pixels) >= 2**31:
-        raise Declined("the TMA counts pixels in 31 bits")
+    check_hardware(problem, traits)
     ranked = ranked_schedules(problem, traits)
     if not ranked:
         raise Declined("the stride is too large for the TMA")
@@ -84,14 +54,12 @@ def plans(problem: Problem, traits: Traits) -> list[Plan]:
 def plan(problem: Problem, traits: Traits, schedule: TileSchedule) -> Plan:
     tiling, operands = schedule.tiling, schedule.tiling.operands
     batch = _batch_shape(problem, schedule)
-    handing_threads = schedule.stream_k * schedule.work_groups * tiling.consumer_threads
-    handed_bytes = (tiling.mma_columns // 2 + 4) * FLOAT_BYTES  # with a vector for the bias
     arguments = (
         *(Operand.X, operands.x.scratch(Operand.X), Operand.DY, operands.dy.scratch(Operand.DY)),
         Scratch("tensor maps", 2 * schedule.work_groups * tensor_map.TENSOR_MAP_BYTES),
         batch.packed(),
-        Counters(2 + schedule.rounds + schedule.early_rows + handing_threads // 32),
-        Scratch("handed sums", handing_threads * handed_bytes) if schedule.stream_k else None,
+        schedule.tasks.counters(tiling.consumer_threads, progress=schedule.rounds + schedule.early_rows),
+        schedule.tasks.handed_sums(tiling.consumer_threads, tiling.mma_columns),
         schedule.weights.scratch if schedule.reduces else None,
         schedule.bias and schedule.bias.scratch,
         Operand.EPILOGUES,
@@ -112,20 +80,14 @@ def plan(problem: Problem, traits: Traits, schedule: TileSchedule) -> Plan:
 
 def _batch_shape(problem: Problem, schedule: TileSchedule) -> BatchShape:
     tiling, operands = schedule.tiling, schedule.tiling.operands
-    share = min(1.0, PREFETCHED_BYTES / problem.input_bytes) / schedule.sms
+    share = min(1.0, PREFETCHED_BYTES / problem.input_bytes) / schedule.tasks.sms
     x_prefetch, dy_prefetch = (
         int(prod(shape) * tensor.item_bytes * share) // 128 * 128
         for tensor, shape in ((problem.x, problem.x_shape), (problem.dy, problem.dy_shape))
     )
     return BatchShape(
-        samples=operands.problem.samples,
+        **vars(schedule.tasks.shape(operands.problem.samples, schedule.rounds, schedule.early_rows)),
         stored_samples=operands.stored_samples,
-        splits=schedule.splits,
-        fewest_steps=tiling.step.per_batch // schedule.splits,
-        longer_splits=tiling.step.per_batch % schedule.splits,
-        surplus=schedule.surplus,
-        rounds=schedule.rounds,
-        early_rows=schedule.early_rows,
         x_prefetch=x_prefetch,
         dy_prefetch=dy_prefetch,
         in_width=operands.problem.x.size[2],
@@ -159,6 +121,7 @@ def _tile_macros(tiling: Tiling) -> dict[str, int | str]:
         Layout.K_QUADS: 0,
     }
     return {
+        **Layout.__members__,
         "OPERAND_TYPE": operands.dtype,
         "OPERAND_LAYOUT": operands.layout.name,
         "SWIZZLE_BYTES": row_bytes[operands.layout],
@@ -173,9 +136,9 @@ def _tile_macros(tiling: Tiling) -> dict[str, int | str]:
         "PANELS": tiling.panels,
         "CHUNKS": tiling.chunks,
         "MMA_COLUMNS": tiling.mma_columns,
-        "ACCUMULATOR_NAMES": _accumulator_names(tiling.mma_columns),
+        "ACCUMULATOR_NAMES": accumulator_names(tiling.mma_columns, first=2),
         "LAST_COLUMNS": tiling.last_columns,
-        "LAST_ACCUMULATOR_NAMES": _accumulator_names(tiling.last_columns),
+        "LAST_ACCUMULATOR_NAMES": accumulator_names(tiling.last_columns, first=2),
         "SHARED_TAPS": tiling.shared_taps,
         "PANEL_BOXES": tiling.panel_boxes,
         "X_BOX_WIDTH": tiling.x_box_width,
@@ -184,11 +147,6 @@ def _tile_macros(tiling: Tiling) -> dict[str, int | str]:
         "STEP_HEIGHT": tiling.step.height,
         "PROMOTION_STEPS": tiling.promotion_steps,
     }
-
-
-def _accumulator_names(columns: int) -> str:
-    """As a string for the assembly statement, which numbers them after its two descriptors."""
-    return '"' + ",".join(f"%{2 + index}" for index in range(columns // 2)) + '"'
 
 
 def _shared_memory_macros(schedule: TileSchedule) -> dict[str, int]:
@@ -239,9 +197,7 @@ def _role_macros(schedule: TileSchedule) -> dict[str, int | str]:
         "HELD_WORDS": pack.HELD_WORDS,
         "HEAD_STAGES": schedule.head_stages,
         "STREAMS_INPUTS": schedule.streams_inputs,
-        "START_REGISTERS": registers.start,
-        "PRODUCER_REGISTERS": registers.producer,
-        "CONSUMER_REGISTERS": registers.consumer,
+        **registers.macros(),
     }
 
 
@@ -250,7 +206,7 @@ def _output_macros(schedule: TileSchedule) -> dict[str, int | str]:
     # A few work-groups are kept for the bias, so that it is summed while the others sum the weights.
     spare = schedule.work_groups // 32 if bias else 0
     macros: dict[str, int | str] = {
-        "STREAM_K": schedule.stream_k,
+        "STREAM_K": schedule.tasks.stream_k,
         "REDUCES": schedule.reduces,
         "OUTS_INNERMOST": schedule.outs_innermost,
         "BOUND_BY_WEIGHTS": schedule.is_bound_by_weights,

@@ -162,11 +162,11 @@ def counts(problem):
 
 
 def for_twin(launch):
-    """The twin of Hopper's kernel takes three launches, with the consumer threads alone."""
-    if launch.name != "wgmma_gradient":
+    """The twins of Hopper's kernels take three launches, with the consumer threads alone."""
+    if not launch.source.file.startswith("hopper/"):
         return [launch]
     threads = int(dict(launch.source.defines)["CONSUMER_THREADS"])
-    parts = {"packing": threads, "multiplying": threads, "reducing": 1}
+    parts = {"preparing": threads, "multiplying": threads, "reducing": 1}
     notes = Scratch("notes", launch.groups[0] * MOST_NOTES * NOTE_BYTES)
     source = launch.source.defining(MOST_NOTES=MOST_NOTES)
     twin = replace(launch, source=source, arguments=(*launch.arguments, notes))

@@ -41,7 +41,7 @@ def test_stream_k_is_exact_wherever_its_cuts_fall(device, seed):
     plans = (
         (wgmma.plan(problem, traits, streamed[seed % len(streamed)]), problem)
         for problem in harness.accepted("wgmma", traits, seed)
-        if (streamed := [each for each in wgmma.ranked_schedules(problem, traits) if each.surplus])
+        if (streamed := [each for each in wgmma.ranked_schedules(problem, traits) if each.tasks.surplus])
     )
     for _ in range(3):
         harness.assert_exact(device, *next(plans))
@@ -56,7 +56,7 @@ def test_no_part_runs_ahead(device, name, units):
     traits = replace(device.traits, compute_units=units or device.traits.compute_units)
     x, dy = harness.inputs(problem, harness.small_integers(np.random.default_rng(0)))
     truths = harness.expected(problem, x, dy)
-    streamed = [each for each in wgmma.ranked_schedules(problem, traits) if each.surplus][:1]
+    streamed = [each for each in wgmma.ranked_schedules(problem, traits) if each.tasks.surplus][:1]
     for plan in (
         *wgmma.plans(problem, traits)[::4],
         *(wgmma.plan(problem, traits, each) for each in streamed),

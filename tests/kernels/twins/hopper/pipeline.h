@@ -4,11 +4,6 @@
 #define MOST_STEPS (MOST_NOTES / BOXES)
 
 typedef struct {
-    int at[5];
-    int offset;  // of the destination in shared memory
-} Copy;
-
-typedef struct {
     __global Copy *notes;
     __local uchar *shared;
     __local ulong *maps;  // for each box; zero for one that a tensor of fewer pieces does not have
@@ -25,26 +20,6 @@ INLINE void load_box(Pipeline *pipeline, int box, __local uchar *to, const __glo
     pipeline->maps[box] = (ulong)map;
     Copy copy = {{at[0], at[1], at[2], at[3], at[4]}, to - pipeline->shared};
     pipeline->notes[pipeline->step % MOST_STEPS * BOXES + box] = copy;
-}
-
-static __attribute__((noinline)) void copy_box(TensorMap map, Copy copy, __local uchar *to) {
-    // The hardware would fault at a box that does not start on 16 bytes. Here it reads as zero.
-    bool aligned = copy.at[0] * LOADED_ITEM_BYTES % 16 == 0;
-    for (int index = 0;; index++) {
-        ulong address = map.address;
-        bool inside = aligned;
-        int rest = index;
-        for (int axis = 0; axis < 5; axis++) {
-            int count = CEIL_DIV(map.shape.box[axis], map.shape.steps[axis]), at = copy.at[axis] + rest % count * map.shape.steps[axis];
-            rest /= count;
-            inside &= at >= 0 && at < map.shape.sizes[axis];
-            address += at * (axis ? map.shape.strides[axis - 1] : LOADED_ITEM_BYTES);
-        }
-        if (rest) return;
-        // A swizzled row keeps its length if the box is narrower.
-        if (LOADED_ITEM_BYTES == 2) ((__local ushort *)to)[index / map.shape.box[0] * 64 + index % map.shape.box[0]] = inside ? *(__global ushort *)address : 0;
-        else ((__local uint *)to)[index] = inside ? *(__global uint *)address + (IS(OPERAND_TYPE, float32) ? 0x1000 : 0) : 0;
-    }
 }
 
 // Inlined, its loops would be given barriers by PoCL that only some threads reach.

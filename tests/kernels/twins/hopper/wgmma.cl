@@ -1,22 +1,8 @@
-// The twin of kernels/hopper/wgmma.cl, roles.h and grid.h. PoCL cannot run roles or work-groups side by side,
-// so the parts are three launches, one after another. In the last, one thread plays all of a work-group's.
+// The twin of kernels/hopper/wgmma.cl. PoCL cannot run roles or work-groups side by side, so the parts are three
+// launches, one after another.
 
-#define ALL_REDUCERS(reduction, thread, part) for (uint thread = 0; thread < reduction.threads; thread++) part
-#define stored_barrier()
-#define packers_barrier()
-#define first_promotion(warpgroup) PROMOTION_STEPS
-
-typedef uint Counters;
-#define wait_for_count(counter, goal)
-#define row_counter(counters, batch, row) (counters + 2 + batch.rounds + (row))
-// Each thread counts for itself. The work-groups start in their order, so the one before is running or done.
-#define raise_flag(flag) atomic_inc(flag)
-static __attribute__((noinline)) void take_flag(volatile __global uint *flag) {
-    while (*flag < 32) {}
-    if (atomic_inc(flag) == 63) *flag = 0;
-}
-// Waiting for a round that never comes would hang the hardware. Here it leaves the boxes unloaded.
-#define wait_for_rounds(counters, rounds, needed, complete) if ((needed) > (rounds)) return
+#include "hopper/roles.h"
+#include "hopper/grid.h"
 
 #define EPILOGUE_WIDTH 4
 #include "common/epilogue.h"
@@ -33,6 +19,7 @@ static __attribute__((noinline)) void take_flag(volatile __global uint *flag) {
 #include "hopper/reduce.h"
 #include "hopper/store.h"
 #include "hopper/handover.h"
+#include "hopper/multiply.h"
 #include "hopper/mainloop.h"
 
 #define PARAMETERS                                                                                          \
@@ -40,7 +27,7 @@ static __attribute__((noinline)) void take_flag(volatile __global uint *flag) {
     __global uchar *maps, BatchShape batch, __global Counters *counters, __global float4 *handed,           \
     __global float *partials, __global float *bias_partials, EPILOGUES, __global Copy *notes
 
-__kernel void packing(PARAMETERS) {
+__kernel void preparing(PARAMETERS) {
     if (get_global_id(0) < 2)
         write_map(get_global_id(0), maps, 0, PACKS_X ? (const __global uchar *)packed_x : x, PACKS_DY ? (const __global uchar *)packed_dy : dy, batch);
     for (int warp = get_local_id(0) / 32; warp < REFORMATTING_WARPS; warp += CONSUMER_THREADS / 32)
