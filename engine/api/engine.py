@@ -1,7 +1,7 @@
 """Gradients and steps on arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -34,32 +34,21 @@ from gradw.kernels.runtime.device import DriverError
 MOST_REMEMBERED_SHAPES = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class StepResult:
-    parameters: dict[str, Any] = field(repr=False)
+    parameters: dict[str, Any]
     """All that were given, in their own types. Those that changed are new, unless the step was in place."""
-    state: dict[str, State[Any]] = field(repr=False)
+    state: dict[str, State[Any]]
     """For the next step."""
-    layers: Sequence[LayerReport]
-    """For parameters on the device, reading them waits for the step, and raises its `NotFiniteError`."""
-
-
-class _PendingReports(Sequence[LayerReport]):
-    def __init__(self, read: Callable[[], list[LayerReport]]) -> None:
-        self._read = read
+    _read_layers: Callable[[], list[LayerReport]]
 
     @cached_property
-    def _reports(self) -> list[LayerReport]:
-        return self._read()
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._reports[index]
-
-    def __len__(self) -> int:
-        return len(self._reports)
+    def layers(self) -> list[LayerReport]:
+        """For parameters on the device, reading this waits for the step, and raises its `NotFiniteError`."""
+        return self._read_layers()
 
     def __repr__(self) -> str:
-        return repr(self._reports)
+        return f"StepResult(layers={self.layers!r})"
 
 
 class _Binding:
@@ -175,8 +164,8 @@ class Engine:
                 result = self._step_from_host(step, tensors, in_place)
         finally:
             binding.fitted.detach()
-        new_parameters, new_states, reports = result
-        return StepResult({**parameters, **new_parameters}, {**states, **new_states}, reports)
+        new_parameters, new_states, read_layers = result
+        return StepResult({**parameters, **new_parameters}, {**states, **new_states}, read_layers)
 
     def _step_from_host(self, step: Step, tensors: Mapping[str, Tensor], in_place: bool) -> "_Stepped":
         if in_place and (frozen := [key for key, tensor in tensors.items() if not tensor.is_writable]):
@@ -186,14 +175,14 @@ class Engine:
         output = MemoryOutput(step)
         reports = run_step(step, self._options, output)
         new = {key: tensors[key].like_given(parts[VALUES], in_place) for key, parts in output.arrays.items()}
-        return new, output.states(), reports
+        return new, output.states(), reports.copy
 
     def _step_on_device(
         self, step: Step, tensors: Mapping[str, Tensor], binding: _Binding, in_place: bool
     ) -> "_Stepped":
         try:
             new, states, transitions = self._device_parameters.allocate(step, tensors, in_place)
-            return new, states, _PendingReports(binding.resident.run(step, transitions, in_place))
+            return new, states, binding.resident.run(step, transitions, in_place)
         except DriverError as error:
             raise self._opencl.failure(error) from error
 
@@ -222,7 +211,7 @@ class Engine:
         return binding
 
 
-_Stepped = tuple[dict[str, Any], dict[str, State[Any]], Sequence[LayerReport]]
+_Stepped = tuple[dict[str, Any], dict[str, State[Any]], Callable[[], list[LayerReport]]]
 
 
 def _tensors(layers: Sequence[Layer], parameters: Mapping[str, Any]) -> dict[str, Tensor]:

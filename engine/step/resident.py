@@ -1,7 +1,7 @@
 """A step on parameters that stay on the device. It is planned once for its shapes, and never waits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import isfinite, prod
+from math import prod
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from gradw.engine.dtypes import HOLDERS
@@ -16,7 +16,6 @@ from gradw.engine.step.opencl_backend import OpenclBackend
 from gradw.engine.step.report import LayerReport, layer_reports
 from gradw.engine.step.work import CLIP_EPSILON, Group, Paths, Step, Term, list_work
 from gradw.kernels.coefficients import DeviceRule
-from gradw.kernels.norms import Norms
 from gradw.kernels.runtime.device import Buffer, Device
 from gradw.kernels.runtime.epilogues import FusedUpdate, ParameterBuffers, Sum
 from gradw.kernels.runtime.update import Piece, Updater, type_code
@@ -80,8 +79,7 @@ class ResidentStep:
             updater.update(piece, rules[path], gradient, clip_factor, *transitions[path], statistics)
 
         for group, terms in self._groups:
-            # A fused update's norms have a narrower range, so it is not the default.
-            if in_place and step.clip_norm is None and _can_fuse(group, step):
+            if step.clip_norm is None and _can_fuse(group, step):
                 fused |= self._fuse(terms[0], rules, transitions, choices)
                 continue
             for (path,), total in self._sums(group, terms, updater, choices).items():
@@ -100,7 +98,9 @@ class ResidentStep:
 
         def reports() -> list[LayerReport]:
             with self._backend.working():
-                norms = updater.read_norms(statistics) | {path: _norms(each) for path, each in fused.items()}
+                norms = updater.read_norms(statistics) | {
+                    path: each.read_norms() for path, each in fused.items()
+                }
             consequence = "so the parameters are spoilt" if in_place else "so this result must not be used"
             return layer_reports(step, norms, choices, consequence)
 
@@ -157,11 +157,6 @@ def _can_fuse(group: Group, step: Step) -> bool:
         case [Term(_, Slice(share=1), gradients)] if len(gradients) == len(group.sizes):
             return all(step.updates[path].tensor.dtype == "float32" for (path,) in gradients)
     return False
-
-
-def _norms(update: FusedUpdate) -> Norms:
-    gradient, delta = update.read_norms()
-    return Norms(gradient, delta, values_are_finite=isfinite(delta))
 
 
 def _getter(part: Region | FlatRange | Indices) -> Callable[[Device], Buffer]:

@@ -11,26 +11,27 @@ typedef JOIN(float, EPILOGUE_WIDTH) Lanes;
 #endif
 
 #include "common/optimizers.h"
+#include "common/squares.h"
 
 // An optimizer reads the old arrays and writes the others, which may be the same. A running sum has no old ones.
 typedef struct {
     __global const float *old_values, *old_slot0, *old_slot1, *old_slot2;  // a null slot reads as zeros
     __global float *values, *slot0, *slot1, *slot2;                        // a null slot is not kept
-    __global float2 *squares;
+    __global Statistics *statistics;
     Coefficients settings;
-    Lanes gradient_squares, delta_squares;
+    Squares gradient_squares, delta_squares;
 } Epilogue;
 
 #define EPILOGUE_PARAMETERS(name)                                                              \
     __global const float *name##_old_values, __global const float *name##_old_slot0,           \
     __global const float *name##_old_slot1, __global const float *name##_old_slot2,            \
     __global float *name##_values, __global float *name##_slot0, __global float *name##_slot1, \
-    __global float *name##_slot2, __global float2 *name##_squares, Coefficients name##_settings
+    __global float *name##_slot2, __global Statistics *name##_statistics, Coefficients name##_settings
 #define EPILOGUES EPILOGUE_PARAMETERS(weight), EPILOGUE_PARAMETERS(bias)
 // As in `Epilogue epilogue = OPEN_EPILOGUE(weight);`
 #define OPEN_EPILOGUE(name)                                                   \
     {name##_old_values, name##_old_slot0, name##_old_slot1, name##_old_slot2, \
-     name##_values, name##_slot0, name##_slot1, name##_slot2, name##_squares, name##_settings, (Lanes)0, (Lanes)0}
+     name##_values, name##_slot0, name##_slot1, name##_slot2, name##_statistics, name##_settings, NO_SQUARES, NO_SQUARES}
 
 typedef union {
     Lanes all;
@@ -108,12 +109,12 @@ static inline void deliver(Epilogue *epilogue, long index, int count, State stat
 #else
     Lanes delta = first_lanes(advance(epilogue->settings, &state, gradient, epilogue->slot2 != 0), count);
     state.value += delta;
-    epilogue->gradient_squares = fma(gradient, gradient, epilogue->gradient_squares);
-    epilogue->delta_squares = fma(delta, delta, epilogue->delta_squares);
-#ifdef DIVISOR_SLOT
-    // An infinite divisor leaves a finite change. Zero times it is NaN, which the host then sees.
-    epilogue->delta_squares = scaled_add(0, state.DIVISOR_SLOT, epilogue->delta_squares);
-#endif
+    add_squares(&epilogue->gradient_squares, gradient);
+    add_squares(&epilogue->delta_squares, delta);
+    check_finite(&epilogue->gradient_squares, first_lanes(state.value, count));
+    if (epilogue->slot0) check_finite(&epilogue->delta_squares, first_lanes(state.slot0, count));
+    if (RULE_SLOTS > 1 && epilogue->slot1) check_finite(&epilogue->delta_squares, first_lanes(state.slot1, count));
+    if (RULE_SLOTS > 2 && epilogue->slot2) check_finite(&epilogue->delta_squares, first_lanes(state.slot2, count));
 #endif
     store_lanes(epilogue->values, index, count, state.value);
     if (epilogue->slot0) store_lanes(epilogue->slot0, index, count, state.slot0);
@@ -128,11 +129,8 @@ static inline void emit(Epilogue *epilogue, long index, int count, Lanes gradien
 // After a work-item's last `emit`: leaves its share of the norms for the host to add up.
 static inline void close_epilogue(const Epilogue *epilogue) {
 #if RULE != SUM
-    LaneArray gradient = {epilogue->gradient_squares}, delta = {epilogue->delta_squares};
-    float2 total = 0;
-#pragma unroll
-    for (int i = 0; i < EPILOGUE_WIDTH; i++) total += (float2)(gradient.each[i], delta.each[i]);
+    Statistics own = (Statistics)(square_totals(epilogue->gradient_squares), square_totals(epilogue->delta_squares));
     size_t item = get_global_id(0) + get_global_size(0) * (get_global_id(1) + get_global_size(1) * get_global_id(2));
-    if (total.x != 0 || total.y != 0) epilogue->squares[item] = total;
+    if (any(own != 0)) epilogue->statistics[item] = own;
 #endif
 }

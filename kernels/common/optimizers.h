@@ -20,8 +20,8 @@ static inline Lanes running_square(Coefficients c, Lanes mean, Lanes gradient) {
     return fma(c.square_gain * gradient, gradient, c.square_decay * mean);
 }
 
-// Each rule states how many slots it can use, and any that it divides by. Its `direction` advances them, and
-// returns what the parameter moves against, before the learning rate.
+// Each rule states how many slots it can use. Its `direction` advances them, and returns what the parameter moves
+// against, before the learning rate.
 #if RULE == SGD
 #define RULE_SLOTS 1
 static inline Lanes direction(Coefficients c, State *state, Lanes gradient, bool keeps_slot2) {
@@ -30,7 +30,6 @@ static inline Lanes direction(Coefficients c, State *state, Lanes gradient, bool
 }
 #elif RULE == ADAM
 #define RULE_SLOTS 3
-#define DIVISOR_SLOT slot1
 static inline Lanes direction(Coefficients c, State *state, Lanes gradient, bool keeps_slot2) {
     state->slot0 = scaled_add(c.momentum, state->slot0, c.momentum_gain * gradient);
     state->slot1 = running_square(c, state->slot1, gradient);
@@ -40,7 +39,6 @@ static inline Lanes direction(Coefficients c, State *state, Lanes gradient, bool
 }
 #elif RULE == RMSPROP
 #define RULE_SLOTS 2
-#define DIVISOR_SLOT slot0
 static inline Lanes direction(Coefficients c, State *state, Lanes gradient, bool keeps_slot2) {
     state->slot0 = running_square(c, state->slot0, gradient);
     state->slot1 = scaled_add(c.momentum, state->slot1, gradient / (sqrt(state->slot0) + c.epsilon));

@@ -9,48 +9,6 @@
 typedef JOIN(ushort, WIDTH) Shorts;
 typedef JOIN(uint, WIDTH) Words;
 
-// Blue's method: each square goes to one of three sums, scaled so that none can overflow or underflow.
-#define SMALL_BELOW 0x1p-50f
-#define SMALL_SCALE 0x1p90f
-#define LARGE_ABOVE 0x1p40f
-#define LARGE_SCALE 0x1p-84f
-
-typedef struct {
-    Lanes small, medium, large;
-    Lanes poison;  // zero, or NaN once a checked value was not finite
-} Squares;
-
-// The totals of two `Squares`. The first has the gradient and checks the new values; the second has the change
-// and checks the new state.
-typedef float8 Statistics;
-
-INLINE void add_squares(Squares *squares, Lanes values) {
-    Lanes size = fabs(values), zero = 0;
-    Lanes small = select(zero, size, size < SMALL_BELOW) * SMALL_SCALE;
-    Lanes large = select(zero, size, size > LARGE_ABOVE) * LARGE_SCALE;
-    Lanes medium = select(size, zero, (size < SMALL_BELOW) | (size > LARGE_ABOVE));
-    squares->small = fma(small, small, squares->small);
-    squares->medium = fma(medium, medium, squares->medium);
-    squares->large = fma(large, large, squares->large);
-}
-
-INLINE void check_finite(Squares *squares, Lanes values, int count) {
-    squares->poison = scaled_add(0, first_lanes(values, count), squares->poison);
-}
-
-INLINE float lane_total(Lanes lanes) {
-#if WIDTH == 8
-    float4 four = lanes.lo + lanes.hi;
-#else
-    float4 four = lanes;
-#endif
-    return (four.x + four.z) + (four.y + four.w);
-}
-
-INLINE float4 totals(Squares squares) {
-    return (float4)(lane_total(squares.small), lane_total(squares.medium), lane_total(squares.large), lane_total(squares.poison));
-}
-
 // Work-item 0 gets the sum over the work-group.
 INLINE Statistics group_total(Statistics own, __local Statistics *shared) {
 #if GROUP_SIZE > 1
@@ -137,14 +95,14 @@ INLINE Lanes load_gradient(__global const float *gradient, Piece piece, long ind
 #if WITH_OTHER_PASSES
 // The statistics of the scaled gradient alone. It is also written to `recorded`, unless that is null.
 PASS Statistics measure_runs(long start, Piece piece, float scale, __global const float *gradient, __global uchar *recorded) {
-    Squares squares = {(Lanes)0, (Lanes)0, (Lanes)0, (Lanes)0};
+    Squares squares = NO_SQUARES;
     FOR_EACH_RUN_OF_BLOCK(piece.count) {
         int count = min(end - index, (long)WIDTH);
         Lanes values = scaled(scale, load_gradient(gradient, piece, index, count));
         add_squares(&squares, values);
         if (recorded) store_lanes(FLOATS(recorded, piece.recorded), index, count, values);
     }
-    return (Statistics)(totals(squares), (float4)0);
+    return (Statistics)(square_totals(squares), (float4)0);
 }
 
 __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
@@ -202,7 +160,7 @@ PASS Statistics update_runs(long start, Piece piece, Coefficients c, __global co
             __global uchar *old_values, __global uchar *old_master, __global uchar *old_slot0, __global uchar *old_slot1, __global uchar *old_slot2,
             __global uchar *new_values, __global uchar *new_master, __global uchar *new_slot0, __global uchar *new_slot1, __global uchar *new_slot2,
             __global uchar *recorded, __global uchar *deltas) {
-    Squares gradient_squares = {(Lanes)0, (Lanes)0, (Lanes)0, (Lanes)0}, delta_squares = gradient_squares;
+    Squares gradient_squares = NO_SQUARES, delta_squares = gradient_squares;
     float clip = clip_factor ? *clip_factor : 1;
     FOR_EACH_RUN_OF_BLOCK(piece.count) {
         int count = min(end - index, (long)WIDTH);
@@ -223,18 +181,18 @@ PASS Statistics update_runs(long start, Piece piece, Coefficients c, __global co
         add_squares(&gradient_squares, values);
         add_squares(&delta_squares, delta);
 
-        check_finite(&gradient_squares, store_rounded(new_values + piece.values, index, count, piece.type, state.value), count);
+        check_finite(&gradient_squares, first_lanes(store_rounded(new_values + piece.values, index, count, piece.type, state.value), count));
         if (new_master) store_lanes(FLOATS(new_master, piece.master), index, count, state.value);
 #define STORE_SLOT(k)                                                                  \
     if (RULE_SLOTS > k && new_slot##k) {                                               \
         store_lanes(FLOATS(new_slot##k, piece.slots[k]), index, count, state.slot##k); \
-        check_finite(&delta_squares, state.slot##k, count);                            \
+        check_finite(&delta_squares, first_lanes(state.slot##k, count));               \
     }
         STORE_SLOT(0) STORE_SLOT(1) STORE_SLOT(2)
         if (recorded) store_lanes(FLOATS(recorded, piece.recorded), index, count, values);
         if (deltas) store_lanes(FLOATS(deltas, piece.deltas), index, count, delta);
     }
-    return (Statistics)(totals(gradient_squares), totals(delta_squares));
+    return (Statistics)(square_totals(gradient_squares), square_totals(delta_squares));
 }
 
 __kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))

@@ -3,8 +3,6 @@
 
 #include "fit/split.h"
 
-#define LARGE_SCALE 0x1p-84f
-
 typedef struct {
     bool is_bias;
     long start;  // in the arrays of all rates

@@ -70,7 +70,9 @@ class Tasks(NamedTuple):
         return self._replace(most_splits=max(self.most_splits, fewest))
 
     def shape(self, samples: int, rounds: int = 0, early_rows: int = 0) -> TaskShape:
-        return TaskShape(samples, self.splits, *divmod(self.steps, self.splits), self.surplus, rounds, early_rows)
+        return TaskShape(
+            samples, self.splits, *divmod(self.steps, self.splits), self.surplus, rounds, early_rows
+        )
 
     def counters(self, consumer_threads: int, progress: int = 0) -> Counters:
         """Those of `grid.h`."""

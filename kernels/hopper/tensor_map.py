@@ -33,9 +33,7 @@ class Axis(NamedTuple):
 
 def map_of(axes: list[Axis], sample_axis: int, item_bytes: int) -> TensorMapShape:
     return TensorMapShape(
-        strides=tuple(
-            axis.stride * item_bytes if axis.size > 1 else TMA_ALIGNMENT for axis in axes[1:]
-        ),
+        strides=tuple(axis.stride * item_bytes if axis.size > 1 else TMA_ALIGNMENT for axis in axes[1:]),
         sizes=tuple(axis.size for axis in axes),
         box=tuple(axis.box * axis.step for axis in axes),
         steps=tuple(axis.step for axis in axes),

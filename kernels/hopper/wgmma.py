@@ -14,7 +14,7 @@ from gradw.kernels.hopper.tasks import TaskShape
 from gradw.kernels.hopper.tiling import ONES_BYTES, WARPGROUP_SLAB_BYTES, Tiling
 from gradw.kernels.plan import Declined, Launch, Operand, Plan, Scratch, Source
 from gradw.kernels.problem import Problem
-from gradw.kernels.records import Int, Record, UInt
+from gradw.kernels.records import Int, UInt
 from gradw.kernels.traits import Traits
 
 CANDIDATES = 8

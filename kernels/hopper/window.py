@@ -24,12 +24,16 @@ def vector_of(tensor: Tensor, line_step: int = 1) -> int:
     """The most elements in one copy, if copies start at every so many lines."""
     sample, channel, depth, line, _ = tensor.strides
     return gcd(
-        WIDEST_VECTOR, sample, channel, depth * (tensor.size[0] > 1), line * line_step * (tensor.size[1] > line_step)
+        WIDEST_VECTOR,
+        sample,
+        channel,
+        depth * (tensor.size[0] > 1),
+        line * line_step * (tensor.size[1] > line_step),
     )
 
 
 class Window:
-    """For steps of `height` whole lines, or with a height of 1 for any part of a line. Pitches count elements."""
+    """For steps of `height` whole lines, or of a part of one line. Pitches count elements."""
 
     def __init__(self, problem: Problem, width: int, height: int) -> None:
         self.problem, self.width, self.height = problem, width, height
@@ -50,7 +54,9 @@ class Window:
         if height == out_height:
             self.copied_lines = _inside(self.lines, top, in_height)
         if width == out_width:
-            self.copied_vectors = _inside(self.vectors, left // self.x_vector, ceil_div(in_width, self.x_vector))
+            self.copied_vectors = _inside(
+                self.vectors, left // self.x_vector, ceil_div(in_width, self.x_vector)
+            )
 
     @property
     def line_pitch(self) -> int:
@@ -63,9 +69,12 @@ class Window:
 
     @property
     def plane_pitch(self) -> int:
-        """In the banks, a plane's first line of taps follows the last plane's as it would another of its own."""
+        """Lines of taps are then evenly spaced in the banks, from one plane to the next too."""
         least = self.lines * self.line_pitch
-        return least + (self.problem.kernel[1] * self.problem.dilation[1] * self.line_pitch - least) % BANK_PERIOD
+        return (
+            least
+            + (self.problem.kernel[1] * self.problem.dilation[1] * self.line_pitch - least) % BANK_PERIOD
+        )
 
     @property
     def least_plane_pitch(self) -> int:
@@ -78,11 +87,17 @@ class Window:
         kernel_width = self.problem.kernel[2]
         pitches = self.vectors * self.x_vector + np.arange(0, BANK_PERIOD, self.x_vector)
         pitch, first_tap, first_pixel, tap, pixel = np.ix_(
-            pitches, range(min(kernel_width, 8)), range(0, SLICE_TERMS * self.slices, 8), range(8), range(0, 8, 2)
+            pitches,
+            range(min(kernel_width, 8)),
+            range(0, SLICE_TERMS * self.slices, 8),
+            range(8),
+            range(0, 8, 2),
         )
         tap_line, tap_column = np.divmod(first_tap + tap, kernel_width)
         line, column = np.divmod(first_pixel + pixel, self.width)
-        elements = (tap_line * line_gap + line * down) * pitch + tap_column * tap_gap + column * across + self.lead
+        elements = (
+            (tap_line * line_gap + line * down) * pitch + tap_column * tap_gap + column * across + self.lead
+        )
         words = np.sort(elements.reshape(-1, 32) * ITEM_BYTES // 4)
         load = np.arange(len(words))[:, None]
         is_new = np.diff(words, prepend=-1) != 0

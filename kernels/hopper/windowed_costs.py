@@ -71,7 +71,9 @@ def seconds(tiling: WindowedTiling, tasks: Tasks, traits: Traits, costs: Costs =
     columns = tiling.warpgroups * tiling.mma_columns
     promoting = (tasks.most_steps - 1) // tiling.promotion_steps * columns * costs.promotion_clocks
     idle = 1 - tasks.total / (tasks.waves * tasks.sms)
-    task = (tasks.most_steps * step_clocks(tiling, costs) + promoting) * (1 - costs.idle_relief * min(idle, 0.5))
+    task = (tasks.most_steps * step_clocks(tiling, costs) + promoting) * (
+        1 - costs.idle_relief * min(idle, 0.5)
+    )
     reading = problem.input_bytes / (costs.reading_share * bandwidth)
     stores = ceil_div(tasks.total, tasks.sms) + costs.handing * bool(tasks.surplus)
     storing = stores * 64 * columns * FLOAT_BYTES / costs.store_bytes_per_clock
@@ -79,7 +81,9 @@ def seconds(tiling: WindowedTiling, tasks: Tasks, traits: Traits, costs: Costs =
     if tasks.most_splits > 1:
         traffic = (tasks.splits + 1) * problem.weight_count * FLOAT_BYTES
         cached = min(traffic, CACHED_BYTES)
-        moving = cached / FITTED.cached_reducing_rate + (traffic - cached) / (FITTED.reducing_share * bandwidth)
+        moving = cached / FITTED.cached_reducing_rate + (traffic - cached) / (
+            FITTED.reducing_share * bandwidth
+        )
         busy += FITTED.barrier_seconds + costs.reducing * moving
     return LAUNCH_SECONDS + costs.start_seconds + busy
 

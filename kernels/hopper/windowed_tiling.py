@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from math import gcd
 
-from gradw.kernels.hopper.tiling import PACKERS_CACHE_BYTES, SHARED_BYTES, UNSPLIT_WGMMAS_PER_PROMOTION, WARPGROUP_SLAB_BYTES
+from gradw.kernels.hopper.tiling import (
+    PACKERS_CACHE_BYTES,
+    SHARED_BYTES,
+    UNSPLIT_WGMMAS_PER_PROMOTION,
+    WARPGROUP_SLAB_BYTES,
+)
 from gradw.kernels.hopper.window import ITEM_BYTES, SLICE_TERMS, WIDEST_VECTOR, Window
 from gradw.kernels.plan import ceil_div, round_up
 from gradw.kernels.problem import Problem
@@ -59,5 +64,7 @@ def tile_shapes(problem: Problem) -> Iterator[tuple[int, int]]:
     outputs = problem.out_channels
     for warpgroups, most in MOST_COLUMNS.items():
         fewest = ceil_div(outputs, most)
-        widths = {round_up(ceil_div(outputs, tiles), COLUMN_STEP) for tiles in (fewest, fewest + 1, 2 * fewest)}
+        widths = {
+            round_up(ceil_div(outputs, tiles), COLUMN_STEP) for tiles in (fewest, fewest + 1, 2 * fewest)
+        }
         yield from ((warpgroups, width) for width in sorted(widths) if width >= min(outputs, 96))

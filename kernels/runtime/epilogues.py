@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradw.kernels.coefficients import MAX_SLOTS, Coefficients, DeviceRule
+from gradw.kernels.norms import Norms
 from gradw.kernels.problem import FLOAT_BYTES
 from gradw.kernels.records import ByValue
 from gradw.kernels.runtime.device import Buffer, Cleared, Device, KernelArgument
+from gradw.kernels.runtime.squares import STATISTICS_FLOATS, norms_of
 
 Floats = NDArray[np.float32]
 
@@ -99,27 +101,22 @@ class FusedUpdate:
             *(old.values, old.slot0, old.slot1, old.slot2),
             *(new.values, new.slot0, new.slot1, new.slot2),
         )
-        self._squares: list[Cleared] = []
+        self._statistics: list[Cleared] = []
 
     def begin_term(self) -> None:
-        self._squares.clear()
+        self._statistics.clear()
 
     def arguments(self, factor: float, work_items: int) -> tuple[KernelArgument, ...]:
-        squares = self.device.cleared_memory.take(2 * work_items)
-        self._squares.append(squares)
+        statistics = self.device.cleared_memory.take(STATISTICS_FLOATS * work_items)
+        self._statistics.append(statistics)
         coefficients = self._coefficients
         if factor != 1:
             coefficients = replace(coefficients, scale=coefficients.scale * factor)
-        return (*self._buffers, squares.buffer, coefficients.packed())
+        return (*self._buffers, statistics.buffer, coefficients.packed())
 
-    def read_norms(self) -> tuple[float, float]:
-        """Of the scaled gradient and of the change. An element past 1e19 makes one infinite.
-
-        The second is not finite either if the new state is not.
-        """
-        shares = [self.device.download(buffer, count) for buffer, count, _ in self._squares]
-        gradient, delta = np.sqrt(np.concatenate(shares).reshape(-1, 2).sum(axis=0, dtype=np.float64))
-        return float(gradient), float(delta)
+    def read_norms(self) -> Norms:
+        shares = [self.device.download(buffer, count) for buffer, count, _ in self._statistics]
+        return norms_of(np.concatenate(shares), starts=[0])[0]
 
 
 Epilogue = Sum | FusedUpdate

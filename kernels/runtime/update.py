@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import accumulate
-from math import isfinite
 from typing import Annotated
 
 import numpy as np
@@ -17,16 +16,13 @@ from gradw.kernels.records import Int, Long, Record
 from gradw.kernels.runtime import driver
 from gradw.kernels.runtime.device import Buffer, Device, KernelArgument
 from gradw.kernels.runtime.epilogues import ParameterBuffers, Sum
+from gradw.kernels.runtime.squares import STATISTICS_FLOATS, norms_of
 from gradw.kernels.traits import Traits
 
 CPU_BLOCK, GPU_BLOCK = 2**15, 2**12
 """The elements that a work-group takes. A piece of a parameter starts at a multiple of both."""
 _TYPE_CODES: dict[DType, int] = {"float32": 1, "float16": 2, "bfloat16": 3}
 """Those of `tensor.h`."""
-_SQUARE_SCALES = np.array([2.0**-180, 1.0, 2.0**168])
-"""Undo the scaling of the small, medium and large squares."""
-_STATISTICS_FLOATS = 8
-_PART_FLOATS = 4
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class Updater:
 
     def new_statistics(self) -> Buffer:
         """For one step. Every piece must be measured or updated before they are used."""
-        return self._device.pooled(self._blocks * _STATISTICS_FLOATS * FLOAT_BYTES)
+        return self._device.pooled(self._blocks * STATISTICS_FLOATS * FLOAT_BYTES)
 
     def measure(
         self, piece: Piece, gradient: Buffer, scale: float, statistics: Buffer, recorded: Buffer | None = None
@@ -109,18 +105,8 @@ class Updater:
 
     def read_norms(self, statistics: Buffer) -> dict[str, Norms]:
         """Waits for the device. A parameter that no pass has reached gets any values."""
-        blocks = self._device.download(statistics, self._blocks * _STATISTICS_FLOATS)
-        with np.errstate(all="ignore"):
-            totals = np.add.reduceat(
-                blocks.reshape(-1, 2, _PART_FLOATS), list(self._first_blocks.values()), dtype=np.float64
-            )
-            norms = np.sqrt((totals[..., :-1] * _SQUARE_SCALES).sum(axis=-1))
-        return {
-            parameter: Norms(gradient, delta, isfinite(values), isfinite(state))
-            for parameter, (gradient, delta), (values, state) in zip(
-                self._first_blocks, norms.tolist(), totals[..., -1].tolist(), strict=True
-            )
-        }
+        blocks = self._device.download(statistics, self._blocks * STATISTICS_FLOATS)
+        return dict(zip(self._first_blocks, norms_of(blocks, list(self._first_blocks.values())), strict=True))
 
     def _launch(self, name: str, count: int, *arguments: KernelArgument) -> None:
         kernel = self._kernel(name)

@@ -125,4 +125,4 @@ def test_a_fused_update_has_the_bits_of_a_separate_one(family, device, rule, slo
         assert in_place or set(bits(old, start.size)) == {start.tobytes()}
         norms = updater.read_norms(statistics)["w"]
         assert norms.values_are_finite
-        assert epilogue.read_norms() == pytest.approx((norms.gradient, norms.delta), rel=1e-4)
+        assert epilogue.read_norms() == pytest.approx(norms, rel=1e-5)

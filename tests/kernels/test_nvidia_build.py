@@ -6,7 +6,11 @@ from tests.kernels import harness, nvidia_compiler
 from tests.kernels.nvidia_compiler import A100, H100
 from tests.kernels.problems import make_problem, usual_layers
 
-OWN_PROBLEMS = {"thin": make_problem(4096, (1, 1024, 8), bias="dy"), "gpu_small": make_problem(6, (1, 5, 3)), "windowed": usual_layers("float16", "first")[0],}
+OWN_PROBLEMS = {
+    "thin": make_problem(4096, (1, 1024, 8), bias="dy"),
+    "gpu_small": make_problem(6, (1, 5, 3)),
+    "windowed": usual_layers("float16", "first")[0],
+}
 """For the families that take none of the usual layers with channels last."""
 
 

@@ -128,22 +128,32 @@ def test_a_state_on_the_host_is_resumed_on_the_device(engine, in_place):
     np.testing.assert_array_equal(found.parameters["weights"].get(), expected.parameters["weights"])
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e22])
-def test_norms_whose_squares_leave_float32_are_right(engine, size):
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("size", [1e-25, 1e22, 5e37])
+def test_norms_whose_squares_leave_float32_are_right(engine, size, in_place):
     x, dy = np.ones((4, 3), np.float32), np.full((4, 2), size, np.float32)
     batch = [Layer("fc", engine.to_device(x), engine.to_device(dy))]
-    result = engine.step(
-        batch, {"weights": engine.to_device(np.ones((2, 3), np.float32))}, Optimizer("sgd", 1)
-    )
-    assert result.layers[0].grad_norm == pytest.approx(4 * size * 6**0.5, rel=1e-6, abs=0)
+    parameters = {"weights": engine.to_device(np.ones((2, 3), np.float32))}
+    (report,) = engine.step(batch, parameters, Optimizer("sgd", 1), in_place=in_place).layers
+    assert [report.grad_norm, report.delta_norm] == pytest.approx([4 * size * 6**0.5] * 2, rel=1e-6, abs=0)
 
 
-def test_a_small_step_in_place_is_one_launch(engine, monkeypatch):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_finite_change_that_overflows_the_weights_is_reported(engine, in_place):
+    x, dy = np.ones((1, 3), np.float32), np.full((1, 2), -3e38, np.float32)
+    batch = [Layer("fc", engine.to_device(x), engine.to_device(dy))]
+    parameters = {"weights": engine.to_device(np.full((2, 3), 3e38, np.float32))}
+    with pytest.raises(NotFiniteError, match="weights is not finite"):
+        _ = engine.step(batch, parameters, Optimizer("sgd", 1), in_place=in_place).layers
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_small_step_is_one_launch(engine, monkeypatch, in_place):
     parameters = {name: engine.to_device(each) for name, each in START.items()}
     batch, launches = [layer(BATCHES[0], engine.to_device)], []
     first = engine.step(batch, parameters, OPTIMIZERS[0])
     monkeypatch.setattr(driver, "launch", lambda *arguments: launches.append(arguments))
-    engine.step(batch, first.parameters, OPTIMIZERS[0], first.state, in_place=True)
+    engine.step(batch, first.parameters, OPTIMIZERS[0], first.state, in_place=in_place)
     assert len(launches) == 1
 
 

@@ -43,7 +43,10 @@ CASES = {
     "the widest tile": (layer(2, (1, 14, 256), (1, 8, 8)), "2 of 64x256"),
     "three warpgroups": (layer(2, (1, 21, 320), (1, 8, 8)), "3 of 64x160"),
     "dilated": (layer(2, (1, 16, 16), (1, 12, 16), dilation=(1, 3, 5), offset=(0, -3, -5)), "step 16x4"),
-    "patches": (layer(2, (1, 3, 48), (1, 56, 56), (1, 7, 8), (1, 8, 7), stride=(1, 8, 7), offset=(0, 0, 0)), "64x"),
+    "patches": (
+        layer(2, (1, 3, 48), (1, 56, 56), (1, 7, 8), (1, 8, 7), stride=(1, 8, 7), offset=(0, 0, 0)),
+        "64x",
+    ),
     "bfloat16": (layer(2, (1, 6, 16), (1, 8, 8), kernel=(1, 5, 5), dtypes=("bfloat16",) * 2), "64x"),
 }
 
@@ -74,7 +77,11 @@ def random_layers(seed):
         yield layer(
             *(pick(1, 2, 5), channels, x_size, dy_size, kernel),
             **{"stride": stride, "dilation": dilation, "offset": offset},
-            **{"weight_order": pick(OIHW, HWIO), "gap": pick(0, 0, 0, 0, 2, 8), "bias": pick(None, "dy", "x")},
+            **{
+                "weight_order": pick(OIHW, HWIO),
+                "gap": pick(0, 0, 0, 0, 2, 8),
+                "bias": pick(None, "dy", "x"),
+            },
         )
 
 
@@ -96,7 +103,9 @@ def test_small_integers_are_exact(device, name):
 @pytest.mark.parametrize("seed", range(8 * harness.SCALE))
 def test_any_plan_for_a_random_layer_is_exact(seed):
     device, random = harness.real_device_for("windowed"), np.random.default_rng(seed)
-    traits = replace(device.traits, compute_units=min((3, 5, 11, 1000)[seed % 4], device.traits.compute_units))
+    traits = replace(
+        device.traits, compute_units=min((3, 5, 11, 1000)[seed % 4], device.traits.compute_units)
+    )
     offers = ((problem, plans) for problem in random_layers(seed) if (plans := every_plan(problem, traits)))
     for problem, plans in islice(offers, 4):
         harness.assert_exact(device, plans[random.integers(len(plans))], problem)
@@ -104,7 +113,11 @@ def test_any_plan_for_a_random_layer_is_exact(seed):
 
 
 def test_plans_fit_shared_memory():
-    plans = [plan for problem in islice(random_layers(0), 40) for plan in harness.plans_of("windowed", problem, H100)]
+    plans = [
+        plan
+        for problem in islice(random_layers(0), 40)
+        for plan in harness.plans_of("windowed", problem, H100)
+    ]
     assert plans
     assert all(int(dict(plan.launches[0].source.defines)["SHARED_BYTES"]) <= SHARED_BYTES for plan in plans)
 
