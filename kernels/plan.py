@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gradw.kernels.coefficients import Coefficients
-from gradw.kernels.records import ByValue, Record
+from gradw.kernels.records import ByValue, Record, typedefs
 
 LAUNCH_SECONDS = 1.9e-6
 """What one more launch costs, for the families' estimates."""
@@ -27,11 +27,12 @@ class Source:
 
     file: str
     defines: tuple[tuple[str, str], ...] = ()
-    records: tuple[type[Record], ...] = ()
+    typedefs: tuple[str, ...] = ()
+    """As text, so that a remembered plan needs none of the modules that made it."""
 
     def declaring(self, *records: type[Record]) -> Self:
         """Puts their typedefs before the file's text."""
-        return replace(self, records=self.records + records)
+        return replace(self, typedefs=tuple(dict.fromkeys(self.typedefs + typedefs(records))))
 
     def defining(self, **macros: int | str | tuple[int | str, ...]) -> Self:
         """A tuple becomes a comma-separated list, and a truth value 0 or 1."""

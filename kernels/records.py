@@ -55,9 +55,9 @@ class Record:
                 yield from element._scalars() if isinstance(element, Record) else (element,)
 
 
-def typedefs(records: tuple[type[Record], ...]) -> str:
+def typedefs(records: tuple[type[Record], ...]) -> tuple[str, ...]:
     """Of these records and the records inside them, each once and before its first use."""
-    return "".join(dict.fromkeys(text for record in records for text in _layout(record).typedefs))
+    return tuple(dict.fromkeys(text for record in records for text in _layout(record).typedefs))
 
 
 class _Field(NamedTuple):

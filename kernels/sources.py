@@ -4,7 +4,6 @@ import re
 from functools import cache
 from pathlib import Path
 
-from gradw.kernels import records
 from gradw.kernels.plan import Source
 
 PACKAGE = Path(__file__).parent
@@ -17,7 +16,7 @@ def source_text(source: Source, overrides: Path | None = None) -> str:
     Includes name paths in this package, and each is taken once. A file in `overrides` replaces its namesake.
     """
     defines = "".join(f"#define {name} {value}\n" for name, value in source.defines)
-    return defines + records.typedefs(source.records) + _with_includes(source.file, overrides)
+    return defines + "".join(source.typedefs) + _with_includes(source.file, overrides)
 
 
 @cache

@@ -72,9 +72,9 @@ def seconds(
     )
 
 
-def completed(plan: Plan, problem: Problem, traits: Traits, sums_dy: bool = True) -> Plan:
-    """Of a plan that emits the weight gradient itself, and maybe the sums of `dy`. Other sums take a pass."""
-    if problem.bias is None or (problem.bias == "dy" and sums_dy):
+def completed(plan: Plan, problem: Problem, traits: Traits) -> Plan:
+    """Of a plan that emits the weight gradient and the sums of `dy` itself. Those of `x` take a pass."""
+    if problem.bias != "x":
         return plan
     after, extra = launches(problem, traits, None), seconds(problem, traits, None)
     return replace(plan, launches=plan.launches + after, seconds=plan.seconds + extra)

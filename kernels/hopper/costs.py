@@ -130,8 +130,8 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
     if operands.packs:
         traffic = operands.input_bytes + operands.packed_bytes
         packing = max(traffic / (costs.packing_share * bandwidth), schedule.rounds * costs.round_seconds)
-        # Only the first wave runs beside the packers, and not before its first step's samples are packed.
-        beside = packing * max(0, 1 - tiling.step.samples / operands.problem.samples)
+        # Only the first wave runs beside the packers, and not before its first step is packed.
+        beside = packing * max(0, 1 - _first_step_share(tiling))
         drag = costs.lone_drag if tiling.warpgroups == 1 else costs.pair_drag
         first_wave = overlapped(task + drag * min(beside, task), beside)
         later_waves = overlapped((waves - 1) * task, rereading)
@@ -152,6 +152,13 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
     else:
         busy = overlapped(busy, schedule.weight_bytes / (costs.writing_share * bandwidth))
     return LAUNCH_SECONDS + costs.start_seconds + loading_clocks(tiling, costs) / traits.clock_hz + busy
+
+
+def _first_step_share(tiling: Tiling) -> float:
+    """What it needs of the batch. Of one volume, or one quad, it needs a few planes."""
+    problem, samples = tiling.operands.problem, tiling.step.samples
+    is_within = samples == (4 if tiling.operands.packs_quads else 1)
+    return samples * (min(1, problem.kernel[0] / problem.dy.size[0]) if is_within else 1) / problem.samples
 
 
 def _narrow_share(tiling: Tiling) -> float:

@@ -1,5 +1,5 @@
 // The consumers' main loop: each warpgroup accumulates 64 output channels by one panel over a task's steps.
-// The kernel supplies `multiply_step`, which may leave STEPS_IN_FLIGHT stages unreleased.
+// The kernel supplies `bias_share` and `multiply_step`, which may leave STEPS_IN_FLIGHT stages unreleased.
 
 #define ACCUMULATORS (32 * CHUNKS)
 
@@ -61,7 +61,7 @@ INLINE void multiply_tasks(Pipeline pipeline, __local uchar *shared, BatchShape 
             continue;
         }
         if (task.first) take_over(accumulators, bias, handed, counters, batch);
-        if (SUMS_BIAS && panel == 0) store_bias((float2)(bias[0], bias[2]), task, task.row * OUT_BLOCKS + out_block, bias_partials);
+        if (SUMS_BIAS) store_bias((float2)(bias[0], bias[2]), task, bias_share(task, warpgroup), bias_partials);
         store_tile(accumulators, task, task.row * OUT_BLOCKS + out_block, task.column * PANELS + panel, slab, partials, epilogue);
         if (is_early_task(next, batch)) stored_barrier();
     }

@@ -4,7 +4,6 @@
 #define SLICES (STEP_TERMS / SLICE_TERMS)
 // Converters have few stages, so each is released at once. Otherwise the next step is issued first.
 #define STEPS_IN_FLIGHT (!CONVERTS)
-#define ONES (IS(OPERAND_TYPE, float32) ? 0x3F800000u : IS(OPERAND_TYPE, float16) ? 0x3C003C00u : 0x3F803F80u)
 
 // The operand for one slice of a step's terms, whose two halves start at `first` and `second` times TERM_BYTES.
 INLINE Descriptor slice_at(const __local uchar *box, int first, int second) {
@@ -36,14 +35,10 @@ INLINE void multiply_stage(float *accumulators, const __local uchar *dy, const _
     wgmma_commit();
 }
 
-// For the consumers, with a barrier after it.
-INLINE void write_ones(__local uchar *shared) {
-    for (int i = get_local_id(0); SUMS_BIAS && i < (SLABS_OFFSET - ONES_OFFSET) / 4; i += CONSUMER_THREADS)
-        ((__local uint *)(shared + ONES_OFFSET))[i] = ONES;
-    fence_for_wgmma();
+INLINE BiasShare bias_share(Task task, int warpgroup) {
+    return (BiasShare){warpgroup / OUT_BLOCKS == 0, task.column, (task.row * OUT_BLOCKS + warpgroup % OUT_BLOCKS) * 64, OUT_CHANNELS};
 }
 
-// The bias gradient is the product of dy with ones.
 INLINE void sum_stage(float *accumulators, const __local uchar *dy, const __local uchar *ones) {
     wgmma_fence();
     UNROLL for (int piece = DY_PIECES - 1; piece >= 0; piece--)
@@ -59,8 +54,7 @@ INLINE void multiply_step(float *accumulators, float *bias, Pipeline *pipeline, 
     wait_full(pipeline);
     if (step < HEAD_STAGES) fence_for_wgmma();
     int stage = pipeline->stage * STAGE_BYTES;
-    // The columns of tiles take turns, so that none falls behind.
-    if (SUMS_BIAS && panel == 0 && step % TILE_COLUMNS == task.column) sum_stage(bias, dy + stage, shared + ONES_OFFSET);
+    if (is_turn(bias_share(task, warpgroup), step)) sum_stage(bias, dy + stage, shared + ONES_OFFSET);
     if (LAST_COLUMNS < MMA_COLUMNS && panel == PANELS - 1) multiply_stage(accumulators, dy + stage, x + stage, true);
     else multiply_stage(accumulators, dy + stage, x + stage, false);
     wgmma_wait(STEPS_IN_FLIGHT);

@@ -141,7 +141,7 @@ INLINE void reduce_the_rest(const __global float *partials, const __global float
     close_epilogue(weights);
 #if SUMS_BIAS
     // The last work-groups have the least of the weights.
-    reduce_from((Reduction)BIAS_REDUCTION, bias_partials, batch.splits * TILE_COLUMNS, 0, WORK_GROUPS - 1 - get_group_id(0), sums, bias);
+    reduce_from((Reduction)BIAS_REDUCTION, bias_partials, batch.splits * BIAS_TURNS, 0, WORK_GROUPS - 1 - get_group_id(0), sums, bias);
     close_epilogue(bias);
 #endif
 }

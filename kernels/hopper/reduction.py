@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from gradw.kernels.plan import Scratch, ceil_div
+from gradw.kernels.problem import Problem
 from gradw.kernels.records import Int, Long, Record
 
 LINE_BYTES = 128
@@ -102,6 +103,55 @@ class Workspace(NamedTuple):
         run = 4 if self.shape[2] % 4 == 0 and self.strides[2] == strip else 1
         passes = (threads, together, strips * strip, members, member_splits, trips)
         return Reduction(*self.shape, *self.strides, strip, run, self.in_order, *passes)  # type: ignore[call-arg]
+
+
+class Early(NamedTuple):
+    """The rows of tiles that packers reduce."""
+
+    rows: int
+    of_rows: int
+    threads: int
+
+
+NONE_EARLY = Early(0, 1, 0)
+
+
+def bias_workspace(problem: Problem, partial_sums: int) -> Workspace | None:
+    """For the sums of `dy`, if the problem asks for them."""
+    if problem.bias != "dy":
+        return None
+    return Workspace("bias", (1, 1, problem.bias_count, 1, 1, 1), (0, 0, 1, 0, 0, 0), partial_sums)
+
+
+def macros(
+    weights: Workspace,
+    bias: Workspace | None,
+    reduces: bool,
+    threads: int,
+    work_groups: int,
+    early: Early = NONE_EARLY,
+) -> dict[str, int | str]:
+    # A few work-groups are kept for the bias, so that it is summed while the others sum the weights.
+    spare = work_groups // 32 if bias else 0
+    # The consumers reduce only what the packers leave, and share that out evenly.
+    sharers = (work_groups - spare) * early.of_rows // (early.of_rows - early.rows)
+    late = weights.reduction(threads, sharers)
+    found: dict[str, int | str] = {
+        "REDUCES": reduces,
+        "SUMS_BIAS": bias is not None,
+        "REDUCES_EARLY": early.rows > 0,
+        "WEIGHT_REDUCTION": late.initializer(),
+        "EARLY_REDUCTION": (
+            weights.reduction(early.threads, sharers, together=2) if early.rows else late
+        ).initializer(),
+    }
+    if bias:
+        found["BIAS_REDUCTION"] = bias.reduction(
+            threads, max(spare, 1) if reduces else work_groups
+        ).initializer()
+    if weights.shape[2] % 4 == 0:
+        found["EPILOGUE_ALIGNED"] = 1
+    return found
 
 
 def shared_bytes(threads: int) -> int:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gradw.kernels.hopper.pack import share_warps
-from gradw.kernels.hopper.reduction import Workspace
+from gradw.kernels.hopper.reduction import Workspace, bias_workspace
 from gradw.kernels.hopper.tasks import Tasks, task_options
 from gradw.kernels.hopper.tiling import Tiling
 from gradw.kernels.problem import FLOAT_BYTES
@@ -93,11 +93,7 @@ class TileSchedule(NamedTuple):
 
     @property
     def bias(self) -> Workspace | None:
-        problem = self.tiling.operands.problem
-        if problem.bias != "dy":
-            return None
-        shape = (1, 1, problem.bias_count, 1, 1, 1)
-        return Workspace("bias", shape, (0, 0, 1, 0, 0, 0), self.tasks.most_splits * self.tiling.columns)
+        return bias_workspace(self.tiling.operands.problem, self.tasks.most_splits * self.tiling.columns)
 
 
 def schedule(tiling: Tiling, tasks: Tasks) -> TileSchedule:

@@ -75,10 +75,3 @@ INLINE void store_tile(const float *accumulators, Task task, int out_block, int 
     plain.slot0 = 0;
     store_parts(accumulators, task, out_block, panel, slab, partials, &plain);
 }
-
-// Every column of tiles leaves a partial sum of the bias gradient.
-INLINE void store_bias(float2 sums, Task task, int out_block, __global float *partials) {
-    int lane = get_local_id(0) % 32, out = out_block * 64 + get_local_id(0) / 32 % 4 * 16 + lane / 4 + lane % 4 * 8;
-    long first = (task.split * (long)TILE_COLUMNS + task.column) * CEIL_DIV(GROUPS * OUT_CHANNELS, 32) * 32 + task.group * OUT_CHANNELS;
-    if (lane % 4 < 2 && out < OUT_CHANNELS) partials[first + out] = lane % 4 ? sums.y : sums.x;
-}

@@ -11,7 +11,8 @@
 #define TAPS (KERNEL_DEPTH * KERNEL_HEIGHT * KERNEL_WIDTH)
 #define IN_BLOCKS CEIL_DIV(IN_CHANNELS, 64)
 #define TILES (GROUPS * TILE_ROWS * TILE_COLUMNS)
-#define OUTER_TAPS 1  // see store.h
+#define OUTER_TAPS 1             // see store.h
+#define BIAS_TURNS TILE_COLUMNS  // see bias.h
 #define STEP_TERMS (STEP_SAMPLES * STEP_WIDTH * STEP_HEIGHT)
 
 #define OPERAND_BYTES (IS(OPERAND_TYPE, float32) ? 4 : 2)

@@ -27,6 +27,7 @@
 #include "hopper/reduce.h"
 #include "hopper/store.h"
 #include "hopper/handover.h"
+#include "hopper/bias.h"
 #include "hopper/multiply.h"
 #include "hopper/mainloop.h"
 

@@ -202,27 +202,20 @@ def _role_macros(schedule: TileSchedule) -> dict[str, int | str]:
 
 
 def _output_macros(schedule: TileSchedule) -> dict[str, int | str]:
-    threads, weights, bias = schedule.tiling.consumer_threads, schedule.weights, schedule.bias
-    # A few work-groups are kept for the bias, so that it is summed while the others sum the weights.
-    spare = schedule.work_groups // 32 if bias else 0
-    macros: dict[str, int | str] = {
+    tiling = schedule.tiling
+    early = reduction.Early(
+        schedule.early_rows, tiling.tiles // tiling.columns, 32 * tiling.reformatting_warps
+    )
+    return {
         "STREAM_K": schedule.tasks.stream_k,
-        "REDUCES": schedule.reduces,
         "OUTS_INNERMOST": schedule.outs_innermost,
         "BOUND_BY_WEIGHTS": schedule.is_bound_by_weights,
-        "SUMS_BIAS": bias is not None,
-        "REDUCES_EARLY": schedule.early_rows > 0,
+        **reduction.macros(
+            schedule.weights,
+            schedule.bias,
+            schedule.reduces,
+            tiling.consumer_threads,
+            schedule.work_groups,
+            early,
+        ),
     }
-    # The consumers reduce only what the packers leave, and share that out evenly.
-    rows = schedule.tiling.tiles // schedule.tiling.columns
-    sharers = (schedule.work_groups - spare) * rows // (rows - schedule.early_rows)
-    macros["WEIGHT_REDUCTION"] = macros["EARLY_REDUCTION"] = weights.reduction(threads, sharers).initializer()
-    if schedule.early_rows:
-        packers = 32 * schedule.tiling.reformatting_warps
-        macros["EARLY_REDUCTION"] = weights.reduction(packers, sharers, together=2).initializer()
-    if bias:
-        bias_groups = max(spare, 1) if schedule.reduces else schedule.work_groups
-        macros["BIAS_REDUCTION"] = bias.reduction(threads, bias_groups).initializer()
-    if weights.shape[2] % 4 == 0:
-        macros["EPILOGUE_ALIGNED"] = 1
-    return macros

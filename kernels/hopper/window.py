@@ -88,10 +88,10 @@ class Window:
         pitches = self.vectors * self.x_vector + np.arange(0, BANK_PERIOD, self.x_vector)
         pitch, first_tap, first_pixel, tap, pixel = np.ix_(
             pitches,
-            range(min(kernel_width, 8)),
-            range(0, SLICE_TERMS * self.slices, 8),
-            range(8),
-            range(0, 8, 2),
+            np.arange(min(kernel_width, 8)),
+            np.arange(0, SLICE_TERMS * self.slices, 8),
+            np.arange(8),
+            np.arange(0, 8, 2),
         )
         tap_line, tap_column = np.divmod(first_tap + tap, kernel_width)
         line, column = np.divmod(first_pixel + pixel, self.width)

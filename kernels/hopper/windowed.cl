@@ -20,6 +20,7 @@
 #include "hopper/reduce.h"
 #include "hopper/store.h"
 #include "hopper/handover.h"
+#include "hopper/bias.h"
 #include "hopper/windowed_multiply.h"
 #include "hopper/mainloop.h"
 
@@ -30,6 +31,7 @@ INLINE void fill_tasks(Pipeline pipeline, __local uchar *shared, Inputs inputs, 
             wait_empty(&pipeline);
             __local uchar *stage = shared + pipeline.stage * STAGE_BYTES;
             fill_stage(&pipeline, stage, inputs, task, task.split + step * batch.splits, this_thread() % PRODUCER_THREADS);
+            warp_barrier();  // keeps the loop in uniform registers
             arrive_after_copies(&pipeline);
             advance_stage(&pipeline);
         }
@@ -39,7 +41,8 @@ INLINE void fill_tasks(Pipeline pipeline, __local uchar *shared, Inputs inputs, 
 
 __kernel __attribute__((reqd_work_group_size(CONSUMER_THREADS + PRODUCER_THREADS, 1, 1)))
 void windowed_gradient(const __global ushort *x, const __global ushort *dy, __global uchar *maps, BatchShape batch,
-                       __global Counters *counters, __global float4 *handed, __global float *partials, EPILOGUES) {
+                       __global Counters *counters, __global float4 *handed, __global float *partials,
+                       __global float *bias_partials, EPILOGUES) {
     __local uchar shared[SHARED_BYTES] __attribute__((aligned(1024)));
     __local uchar map_drafts[2 * TENSOR_MAP_BYTES] __attribute__((aligned(TENSOR_MAP_BYTES)));
     __local ulong mbarriers[2 * STAGES];
@@ -56,11 +59,12 @@ void windowed_gradient(const __global ushort *x, const __global ushort *dy, __gl
     } else {
         open_pipeline(pipeline, PRODUCER_THREADS + DY_BY_TMA, CONSUMER_THREADS / 32);
         clear_windows(shared);
+        write_ones(shared);
         finish_setup();
         claim_registers(CONSUMER_REGISTERS);
-        Epilogue weights = OPEN_EPILOGUE(weight);
-        multiply_tasks(pipeline, shared, batch, counters, handed, partials, 0, &weights);
-        if (REDUCES) grid_barrier(counters);
-        reduce_the_rest(partials, 0, batch, (__local float *)shared, &weights, 0);
+        Epilogue weights = OPEN_EPILOGUE(weight), bias = OPEN_EPILOGUE(bias);
+        multiply_tasks(pipeline, shared, batch, counters, handed, partials, bias_partials, &weights);
+        if (REDUCES || SUMS_BIAS) grid_barrier(counters);
+        reduce_the_rest(partials, bias_partials, batch, (__local float *)shared, &weights, &bias);
     }
 }

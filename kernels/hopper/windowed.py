@@ -10,7 +10,7 @@ from gradw.kernels.hopper.hardware import Registers, accumulator_names, check_ha
 from gradw.kernels.hopper.operands import Layout, without_unread_pixels
 from gradw.kernels.hopper.tasks import Tasks, TaskShape, task_options
 from gradw.kernels.hopper.tensor_map import TENSOR_MAP_BYTES, Axis, TensorMapShape, map_of
-from gradw.kernels.hopper.tiling import WARPGROUP_SLAB_BYTES
+from gradw.kernels.hopper.tiling import ONES_BYTES, WARPGROUP_SLAB_BYTES
 from gradw.kernels.hopper.window import ITEM_BYTES, Window, vector_of, windows
 from gradw.kernels.hopper.windowed_tiling import WindowedTiling, tile_shapes
 from gradw.kernels.plan import Declined, Launch, Operand, Plan, Scratch, Source, ceil_div
@@ -39,7 +39,7 @@ def plans(problem: Problem, traits: Traits) -> list[Plan]:
             tiling.tiles, samples * tiling.window.sample_steps, tiling.window.slices, traits.compute_units
         )
     ]
-    options.sort(key=lambda option: windowed_costs.seconds(*option, traits))
+    options.sort(key=lambda option: windowed_costs.seconds(option[0], option[1], traits))
     return keeping_the_first([_plan(problem, traits, *option) for option in options[:PLANS_OFFERED]])
 
 
@@ -85,6 +85,7 @@ def _workspace(problem: Problem, splits: int) -> reduction.Workspace:
 def _plan(problem: Problem, traits: Traits, tiling: WindowedTiling, tasks: Tasks) -> Plan:
     tasks = tasks._replace(steps=problem.samples * tiling.window.sample_steps)
     weights, reduces = _workspace(problem, tasks.most_splits), tasks.most_splits > 1
+    bias = reduction.bias_workspace(problem, tasks.most_splits * tiling.bias_turns)
     work_groups = tasks.sms if reduces else min(tasks.tiles, tasks.sms)
     arguments = (
         *(Operand.X, Operand.DY, Scratch("tensor maps", 2 * work_groups * TENSOR_MAP_BYTES)),
@@ -92,20 +93,23 @@ def _plan(problem: Problem, traits: Traits, tiling: WindowedTiling, tasks: Tasks
         tasks.counters(tiling.consumer_threads),
         tasks.handed_sums(tiling.consumer_threads, tiling.mma_columns),
         weights.scratch if reduces else None,
+        bias and bias.scratch,
         Operand.EPILOGUES,
     )
     source = (
         Source("hopper/windowed.cl")
         .declaring(TaskShape, TensorMapShape, reduction.Reduction)
         .defining(**_input_macros(tiling), **_window_macros(tiling.window), **_tile_macros(tiling))
-        .defining(**_output_macros(weights, tiling.consumer_threads, work_groups))
-        .defining(WORK_GROUPS=work_groups, STREAM_K=tasks.stream_k, REDUCES=reduces, LATE=0, STREAMS_INPUTS=0)
+        .defining(**reduction.macros(weights, bias, reduces, tiling.consumer_threads, work_groups))
+        .defining(WORK_GROUPS=work_groups, STREAM_K=tasks.stream_k)
+        # What store.h calls outputs are the taps.
+        .defining(OUTS_INNERMOST=weights.shape[5] == 1, OUTER_TAPS=weights.shape[5])
     )
     threads = tiling.consumer_threads + PRODUCER_THREADS
     launch = Launch(source, "windowed_gradient", (work_groups,), (threads,), arguments)
     model = partial(windowed_costs.seconds, tiling, tasks, traits)
     plan = Plan("windowed", f"{tiling}, {tasks}", (launch,), model(), model)
-    return completed(plan, problem, traits, sums_dy=False)
+    return completed(plan, problem, traits)
 
 
 def _input_macros(tiling: WindowedTiling) -> dict[str, int | str]:
@@ -159,8 +163,8 @@ def _window_macros(window: Window) -> dict[str, int]:
 
 
 def _tile_macros(tiling: WindowedTiling) -> dict[str, int | str]:
-    """The reduction takes the place of the stages, and the slabs follow them."""
-    slabs_offset = max(tiling.stages * tiling.stage_bytes, reduction.shared_bytes(tiling.consumer_threads))
+    """The reduction takes the place of the stages, and the ones and the slabs follow them."""
+    ones_offset = max(tiling.stages * tiling.stage_bytes, reduction.shared_bytes(tiling.consumer_threads))
     return {
         "TILE_ROWS": tiling.rows,
         "TILE_COLUMNS": tiling.columns,
@@ -173,20 +177,11 @@ def _tile_macros(tiling: WindowedTiling) -> dict[str, int | str]:
         "LOADED_BYTES": tiling.dy_bytes,
         "STAGES": tiling.stages,
         "STAGE_BYTES": tiling.stage_bytes,
-        "SLABS_OFFSET": slabs_offset,
-        "SHARED_BYTES": slabs_offset + WARPGROUP_SLAB_BYTES * tiling.warpgroups,
+        "BIAS_TURNS": tiling.bias_turns,
+        "ONES_OFFSET": ones_offset,
+        "SLABS_OFFSET": ones_offset + ONES_BYTES,
+        "SHARED_BYTES": ones_offset + ONES_BYTES + WARPGROUP_SLAB_BYTES * tiling.warpgroups,
         "CONSUMER_THREADS": tiling.consumer_threads,
         "PRODUCER_THREADS": PRODUCER_THREADS,
         **REGISTERS[tiling.warpgroups].macros(),
-    }
-
-
-def _output_macros(weights: reduction.Workspace, threads: int, work_groups: int) -> dict[str, int | str]:
-    outer_taps, passes = weights.shape[5], weights.reduction(threads, work_groups).initializer()
-    return {
-        "OUTS_INNERMOST": outer_taps == 1,  # What store.h calls outputs are the taps.
-        "OUTER_TAPS": outer_taps,
-        "WEIGHT_REDUCTION": passes,
-        "EARLY_REDUCTION": passes,
-        **({"EPILOGUE_ALIGNED": 1} if weights.shape[2] % 4 == 0 else {}),
     }

@@ -17,32 +17,34 @@ class Costs(NamedTuple):
 
     multiplying: float = 1.1
     """Over the tensor cores' nominal time."""
-    reading_dy: float = 1.0
+    reading_dy: float = 1.1
     """Over the nominal time of wgmma's reads from shared memory."""
-    filling: float = 0.4
+    filling: float = 0.745
     """Likewise, of the TMA's writes."""
-    gather_clocks: float = 40
+    gather_clocks: float = 47.7
     """For a warpgroup to gather one slice."""
-    conflict_clocks: float = 32
+    conflict_clocks: float = 28
     """What each further turn at the banks adds to that."""
-    copy_clocks: float = 3
+    copy_clocks: float = 2.75
     """For each of a warp's copies."""
-    copied_bytes_per_clock: float = 128
-    step_clocks: float = 40
+    copied_bytes_per_clock: float = 125
+    step_clocks: float = 44.4
     """What no overlap hides of each step."""
-    latency_clocks: float = 1500
+    copied_step_clocks: float = 386
+    """More of that, where the producers copy `dy` too."""
+    latency_clocks: float = 2030
     """From a stage's release until it is full again."""
-    promotion_clocks: float = 2.0
+    promotion_clocks: float = 2.01
     """For each column of a warpgroup."""
-    idle_relief: float = 0.2
+    idle_relief: float = 0.209
     """The share of idle SMs' time that the others win back, from the power and the bandwidth left over."""
-    store_bytes_per_clock: float = 20
-    handing: float = 1.5
+    store_bytes_per_clock: float = 20.3
+    handing: float = 1.61
     """Stream-K's handover, over the time of a store."""
-    start_seconds: float = 3e-6
-    reading_share: float = 0.9
+    start_seconds: float = 2.64e-6
+    reading_share: float = 0.923
     """Of the memory's rough bandwidth."""
-    reducing: float = 1.0
+    reducing: float = 0.894
     """Over the time that `wgmma.cl`'s model gives a reduction."""
 
 
@@ -63,7 +65,8 @@ def step_clocks(tiling: WindowedTiling, costs: Costs = COSTS) -> float:
         filling += _copying_clocks(tiling.dy_bytes // ITEM_BYTES // window.dy_vector, window.dy_vector, costs)
     multiplying, sharing = costs.multiplying * wgmmas * columns / 2, wgmmas * (reading + gathering) + filling
     waiting = (costs.latency_clocks + filling) / (tiling.stages - 1)
-    return overlapped(multiplying, sharing, waiting) + costs.step_clocks
+    unhidden = costs.step_clocks + (0 if window.dy_by_tma else costs.copied_step_clocks)
+    return overlapped(multiplying, sharing, waiting) + unhidden
 
 
 def seconds(tiling: WindowedTiling, tasks: Tasks, traits: Traits, costs: Costs = COSTS) -> float:

@@ -23,9 +23,8 @@
 #define PACKS 0
 #define LOADER_WARPS 4
 #define REFORMATTING_WARPS 0
-#define SUMS_BIAS 0
-#define REDUCES_EARLY 0
 #define BOUND_BY_WEIGHTS 0
+#define STREAMS_INPUTS 0
 
 typedef TaskShape BatchShape;
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import gcd
 
 from gradw.kernels.hopper.tiling import (
+    ONES_BYTES,
     PACKERS_CACHE_BYTES,
     SHARED_BYTES,
     UNSPLIT_WGMMAS_PER_PROMOTION,
@@ -19,6 +20,7 @@ COLUMN_STEP = 32
 """What `store.h` stores at a time."""
 FEWEST_STAGES, MOST_STAGES = 3, 6
 SWIZZLE_PERIOD_BYTES = 1024
+MOST_BIAS_TURNS = 16
 
 
 class WindowedTiling:
@@ -30,13 +32,17 @@ class WindowedTiling:
         self.tiles = problem.groups * self.rows * self.columns
         self.consumer_threads = 128 * warpgroups
         self.promotion_steps = UNSPLIT_WGMMAS_PER_PROMOTION // window.slices
+        self.bias_turns = min(MOST_BIAS_TURNS, self.rows * warpgroups // ceil_div(mma_columns, 64))
+        """None if the outputs have more blocks than their tiles have warpgroups."""
         plane_taps = problem.kernel[1] * problem.kernel[2]
         self.planes = ceil_div(plane_taps - gcd(plane_taps, tile_taps) + tile_taps, plane_taps)
         """The most that a tile meets."""
         self.dy_bytes = window.slices * SLICE_TERMS * ITEM_BYTES * mma_columns
         # Narrow copies pass through the L1, and are slower if it is small.
         is_narrow = min(window.x_vector, window.dy_vector) < WIDEST_VECTOR
-        self._room = SHARED_BYTES - WARPGROUP_SLAB_BYTES * warpgroups - PACKERS_CACHE_BYTES * is_narrow
+        self._room = (
+            SHARED_BYTES - ONES_BYTES - WARPGROUP_SLAB_BYTES * warpgroups - PACKERS_CACHE_BYTES * is_narrow
+        )
 
     def __str__(self) -> str:
         return f"{self.warpgroups} of 64x{self.mma_columns}, step {self.window.width}x{self.window.height}"
@@ -51,9 +57,9 @@ class WindowedTiling:
 
     @property
     def fits(self) -> bool:
-        """The first test spares most windows the search for their pitches."""
+        """`might_fit` spares most windows the search for their pitches."""
         might_fit = FEWEST_STAGES * self._stage_bytes(self.window.least_plane_pitch) <= self._room
-        return might_fit and self.stages >= FEWEST_STAGES
+        return self.bias_turns > 0 and might_fit and self.stages >= FEWEST_STAGES
 
     def _stage_bytes(self, plane_pitch: int) -> int:
         return round_up(self.dy_bytes + self.planes * plane_pitch * ITEM_BYTES, SWIZZLE_PERIOD_BYTES)

@@ -73,10 +73,13 @@ def refusal(problem: Problem, plan: Plan, device: Device, rule: str, tries: bool
     """Builds the plan's programs and tries them, and says why if they do not work."""
     try:
         for launch in plan.launches:
-            kernel = device.shared_kernel(launch.source_for(rule), launch.name)
-            limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
+            device.program(source := launch.source_for(rule))
             # NVIDIA's driver runs larger work-groups than it reports, so there the trial decides.
-            if prod(launch.group_size) > limit and not device.traits.nvidia_driver:
+            if device.traits.nvidia_driver:
+                continue
+            kernel = device.shared_kernel(source, launch.name)
+            limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
+            if prod(launch.group_size) > limit:
                 return f"the driver refused it: {launch.name} may have only {limit} work-items in a group"
         return trial.failure(device, problem, plan, rule) if tries else None
     except cl.MemoryError:

@@ -43,7 +43,7 @@ __kernel void fields(Outer passed, __global long *out) {
 
 def test_a_kernel_sees_the_same_record_passed_or_compiled_in():
     device, found = harness.native("auto"), np.zeros((2, 6), np.int64)
-    program = programs.build(device.context, typedefs((Outer, Inner)) + KERNEL % OUTER.initializer())
+    program = programs.build(device.context, "".join(typedefs((Outer, Inner))) + KERNEL % OUTER.initializer())
     out = device.allocate(found.nbytes)
     program.fields(device.queue, (1,), (1,), OUTER.packed().tobytes(), out)
     cl.enqueue_copy(device.queue, found, out)

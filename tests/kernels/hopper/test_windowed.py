@@ -23,7 +23,7 @@ EMULATED_CASES = 3
 
 
 def layer(samples, channels, x_size, dy_size=None, kernel=(1, 3, 3), **settings):
-    settings = {"dtypes": HALF, "offset": tuple(-(taps // 2) for taps in kernel)} | settings
+    settings = {"dtypes": HALF, "offset": tuple(-(taps // 2) for taps in kernel), "bias": "dy"} | settings
     return make_problem(samples, channels, x_size, dy_size or x_size, kernel=kernel, **settings)
 
 
@@ -40,7 +40,7 @@ CASES = {
     "copied parts of lines": (layer(1, (1, 9, 16), (1, 3, 150)), "step 80x1"),
     "gaps between lines": (layer(2, (1, 9, 16), (1, 3, 56), gap=8), "step 56x1"),
     "hwio with splits": (layer(8, (1, 10, 35), (1, 8, 16), weight_order=HWIO), "split 4"),
-    "the widest tile": (layer(2, (1, 14, 256), (1, 8, 8)), "2 of 64x256"),
+    "the widest tile": (layer(2, (1, 15, 256), (1, 8, 8)), "2 of 64x256"),
     "three warpgroups": (layer(2, (1, 21, 320), (1, 8, 8)), "3 of 64x160"),
     "dilated": (layer(2, (1, 16, 16), (1, 12, 16), dilation=(1, 3, 5), offset=(0, -3, -5)), "step 16x4"),
     "patches": (

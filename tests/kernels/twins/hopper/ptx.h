@@ -40,7 +40,7 @@ INLINE float element(Descriptor it, int channel, int term) {
 static __attribute__((noinline)) void multiply(int thread, int columns, float *sums, Descriptor a, Descriptor b) {
     for (int i = 0; i < columns / 2; i++) {
         int row = thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + thread % 4 * 2 + i % 2;
-        if (row >= OUT_CHANNELS || column % 64 >= IN_CHANNELS) continue;  // never stored
+        if (row >= OUT_CHANNELS || column % 64 >= max(IN_CHANNELS, 8)) continue;  // never stored
         float sum = 0;
         for (int term = 0; term < 32 / OPERAND_BYTES; term++) sum += element(a, row, term) * element(b, column, term);
         sums[i] += sum;

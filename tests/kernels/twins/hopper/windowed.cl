@@ -42,12 +42,14 @@ static __attribute__((noinline)) void fill_share(Pipeline pipeline, __local ucha
 #include "hopper/reduce.h"
 #include "hopper/store.h"
 #include "hopper/handover.h"
+#include "hopper/bias.h"
 #include "hopper/windowed_multiply.h"
 #include "hopper/mainloop.h"
 
 #define PARAMETERS                                                                                \
     const __global ushort *x, const __global ushort *dy, __global uchar *maps, BatchShape batch,  \
-    __global Counters *counters, __global float4 *handed, __global float *partials, EPILOGUES, __global Copy *notes
+    __global Counters *counters, __global float4 *handed, __global float *partials,                \
+    __global float *bias_partials, EPILOGUES, __global Copy *notes
 
 __kernel void preparing(PARAMETERS) {
     if (get_global_id(0) < 2) write_map(get_global_id(0), maps, 0, dy, batch);
@@ -56,13 +58,14 @@ __kernel void preparing(PARAMETERS) {
 __kernel void multiplying(PARAMETERS) {
     __local uchar shared[SHARED_BYTES] __attribute__((aligned(1024)));
     clear_windows(shared);
+    write_ones(shared);
     Epilogue weights = OPEN_EPILOGUE(weight);
-    multiply_tasks((Pipeline){x, dy, maps, batch.splits}, shared, batch, counters, handed, partials, 0, &weights);
+    multiply_tasks((Pipeline){x, dy, maps, batch.splits}, shared, batch, counters, handed, partials, bias_partials, &weights);
     close_epilogue(&weights);
 }
 
 __kernel void reducing(PARAMETERS) {
-    __local float4 sums[SLABS_OFFSET / 16];
-    Epilogue weights = OPEN_EPILOGUE(weight);
-    reduce_the_rest(partials, 0, batch, (__local float *)sums, &weights, 0);
+    __local float4 sums[ONES_OFFSET / 16];
+    Epilogue weights = OPEN_EPILOGUE(weight), bias = OPEN_EPILOGUE(bias);
+    reduce_the_rest(partials, bias_partials, batch, (__local float *)sums, &weights, &bias);
 }
