@@ -47,6 +47,8 @@ class Costs(NamedTuple):
     idle_relief: float = 0.215
     """The share of idle SMs' time that the others win back, from the power and the bandwidth left over."""
     store_bytes_per_clock: float = 20.3
+    staggering: float = 0.1
+    """The share of the last store that staggered warpgroups hide."""
     handover_seconds: float = 1.08e-6
     handing: float = 0.858
     """What stream-K's handover takes besides, over the time of a store."""
@@ -144,7 +146,7 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
         waiting = uncached_share * laps * costs.memory_latency_seconds
         busy = overlapped(waves * task, reading + costs.straggling_seconds * (1 - idle), waiting)
     store = chunks * CHUNK_BYTES / costs.store_bytes_per_clock / traits.clock_hz
-    busy += stores * store
+    busy += (stores - costs.staggering * tiling.staggers) * store
     if tasks.surplus:
         busy += costs.handover_seconds + costs.handing * store + straying
     if schedule.reduces:

@@ -51,6 +51,9 @@ INLINE void multiply_step(float *accumulators, float *bias, Pipeline *pipeline, 
                           bool is_first, int warpgroup) {
     int out_block = warpgroup % OUT_BLOCKS, panel = warpgroup / OUT_BLOCKS;
     const __local uchar *dy = shared + out_block * DY_BOX_BYTES, *x = shared + X_OFFSET + panel * PANEL_BYTES;
+    // The first warpgroup takes the very last stages alone, so that it stores while the others multiply.
+    bool staggers = STAGGERS && task.is_last;
+    if (staggers && warpgroup > 0 && step + min(task.end - task.first, STAGES - 1u) == task.end) wait_for_lead();
     wait_full(pipeline);
     if (step < HEAD_STAGES) fence_for_wgmma();
     int stage = pipeline->stage * STAGE_BYTES;
@@ -59,4 +62,5 @@ INLINE void multiply_step(float *accumulators, float *bias, Pipeline *pipeline, 
     else multiply_stage(accumulators, dy + stage, x + stage, false);
     wgmma_wait(STEPS_IN_FLIGHT);
     if (!STEPS_IN_FLIGHT || !is_first) release_stage(pipeline, STEPS_IN_FLIGHT);
+    if (staggers && warpgroup == 0 && step + 1 == task.end) end_lead();
 }

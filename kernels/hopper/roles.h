@@ -29,6 +29,10 @@ INLINE void consumers_barrier(void) { asm volatile("bar.sync 1, " TEXT(CONSUMER_
 // The consumers, who have stored a task, and their announcer.
 INLINE void stored_barrier(void) { asm volatile("bar.sync 4, %0;" ::"n"(CONSUMER_THREADS + 32) : "memory"); }
 
+// The first warpgroup, when it has begun its last step, and the others, which have let it go ahead.
+INLINE void end_lead(void) { asm volatile("bar.arrive 6, %0;" ::"n"(CONSUMER_THREADS) : "memory"); }
+INLINE void wait_for_lead(void) { asm volatile("bar.sync 6, %0;" ::"n"(CONSUMER_THREADS) : "memory"); }
+
 // The producers wait for their own tensor maps, and for the consumers' mbarriers. The packers start without them.
 #define SETUP_WARPS (PACKS ? FIRST_REFORMATTER : PRODUCER_THREADS / 32)
 INLINE void wait_for_setup(void) { asm volatile("bar.sync 5, %0;" ::"n"(CONSUMER_THREADS + 32 * SETUP_WARPS) : "memory"); }

@@ -9,7 +9,7 @@ typedef struct {
     int group, row, column;
     uint split;
     uint first, end;  // this work-group's steps, counted within the task
-    bool hands_over;
+    bool hands_over, is_last;
 } Task;
 
 typedef struct {
@@ -57,6 +57,7 @@ INLINE Task task_at(uint index, BatchShape batch) {
     Task task = place_of(index, batch);
     Cut lower = cut_at(get_group_id(0), batch), upper = cut_at(get_group_id(0) + 1, batch);
     task.hands_over = STREAM_K && index == upper.task && upper.step;
+    task.is_last = next_task(index, batch) >= TILES * batch.splits;
     task.first = STREAM_K && index == lower.task ? lower.step : 0;
     task.end = task.hands_over ? upper.step : batch.fewest_steps + (task.split < batch.longer_splits);
     return task;

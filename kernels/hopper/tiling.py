@@ -106,6 +106,11 @@ class Tiling:
         return 128 * self.warpgroups
 
     @property
+    def staggers(self) -> bool:
+        """Whether one warpgroup finishes before the others, as `multiply.h` explains."""
+        return self.warpgroups > 1 and not self.operands.reformats
+
+    @property
     def producer_warps(self) -> int:
         """Reformatting takes what is left of sixteen, unless the accumulators then would not fit."""
         return 16 - 4 * self.warpgroups if self.operands.reformats and self.chunks < 4 else 4

@@ -195,6 +195,7 @@ def _role_macros(schedule: TileSchedule) -> dict[str, int | str]:
         "X_PACKING": x_packing.initializer(),
         "DY_PACKING": dy_packing.initializer(),
         "HELD_WORDS": pack.HELD_WORDS,
+        "STAGGERS": tiling.staggers,
         "HEAD_STAGES": schedule.head_stages,
         "STREAMS_INPUTS": schedule.streams_inputs,
         **registers.macros(),
