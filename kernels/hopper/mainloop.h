@@ -1,4 +1,4 @@
-// The consumers' main loop: each warpgroup accumulates 64 output channels by one panel over a task's steps.
+// The consumers' main loop: each warpgroup accumulates 64 rows of a tile over a task's steps.
 // The kernel supplies `bias_share` and `multiply_step`, which may leave STEPS_IN_FLIGHT stages unreleased.
 
 #define ACCUMULATORS (32 * CHUNKS)

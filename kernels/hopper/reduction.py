@@ -136,19 +136,17 @@ def macros(
     # The consumers reduce only what the packers leave, and share that out evenly.
     sharers = (work_groups - spare) * early.of_rows // (early.of_rows - early.rows)
     late = weights.reduction(threads, sharers)
+    by_packers = weights.reduction(early.threads, sharers, together=2) if early.rows else late
     found: dict[str, int | str] = {
         "REDUCES": reduces,
         "SUMS_BIAS": bias is not None,
         "REDUCES_EARLY": early.rows > 0,
         "WEIGHT_REDUCTION": late.initializer(),
-        "EARLY_REDUCTION": (
-            weights.reduction(early.threads, sharers, together=2) if early.rows else late
-        ).initializer(),
+        "EARLY_REDUCTION": by_packers.initializer(),
     }
     if bias:
-        found["BIAS_REDUCTION"] = bias.reduction(
-            threads, max(spare, 1) if reduces else work_groups
-        ).initializer()
+        bias_groups = max(spare, 1) if reduces else work_groups
+        found["BIAS_REDUCTION"] = bias.reduction(threads, bias_groups).initializer()
     if weights.shape[2] % 4 == 0:
         found["EPILOGUE_ALIGNED"] = 1
     return found

@@ -4,6 +4,7 @@ from functools import cached_property
 from math import gcd
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradw.kernels.hopper.strides import TMA_ALIGNMENT
 from gradw.kernels.plan import ceil_div
@@ -71,10 +72,8 @@ class Window:
     def plane_pitch(self) -> int:
         """Lines of taps are then evenly spaced in the banks, from one plane to the next too."""
         least = self.lines * self.line_pitch
-        return (
-            least
-            + (self.problem.kernel[1] * self.problem.dilation[1] * self.line_pitch - least) % BANK_PERIOD
-        )
+        spaced = self.problem.kernel[1] * self.problem.dilation[1] * self.line_pitch
+        return least + (spaced - least) % BANK_PERIOD
 
     @property
     def least_plane_pitch(self) -> int:
@@ -95,14 +94,9 @@ class Window:
         )
         tap_line, tap_column = np.divmod(first_tap + tap, kernel_width)
         line, column = np.divmod(first_pixel + pixel, self.width)
-        elements = (
-            (tap_line * line_gap + line * down) * pitch + tap_column * tap_gap + column * across + self.lead
-        )
-        words = np.sort(elements.reshape(-1, 32) * ITEM_BYTES // 4)
-        load = np.arange(len(words))[:, None]
-        is_new = np.diff(words, prepend=-1) != 0
-        turns = np.bincount((load * BANKS + words % BANKS)[is_new], minlength=load.size * BANKS)
-        conflicts = turns.reshape(len(pitches), -1, BANKS).max(axis=2).mean(axis=1)
+        start = (tap_line * line_gap + line * down) * pitch + self.lead
+        elements = start + tap_column * tap_gap + column * across
+        conflicts = _turns(elements.reshape(-1, 32)).reshape(len(pitches), -1).mean(axis=1)
         # A few conflicts cost less than a much larger window.
         best = int(np.argmin(conflicts + 0.05 * pitches / pitches[0]))
         return int(pitches[best]), float(conflicts[best])
@@ -118,6 +112,17 @@ def windows(problem: Problem) -> list[Window]:
     options = [each for each in options if each.copied_lines and each.copied_vectors]
     least = min((each.sample_steps * each.slices for each in options), default=0)
     return [each for each in options if each.sample_steps * each.slices <= MOST_PADDING * least]
+
+
+def _turns(loads: NDArray[np.int_]) -> NDArray[np.int_]:
+    """For each row of elements, the most different words that it needs from one bank."""
+    words = np.sort(loads * ITEM_BYTES // 4)
+    banks = np.arange(len(words))[:, None] * BANKS + words % BANKS
+    is_new = np.diff(words, prepend=-1) != 0
+    turns: NDArray[np.int_] = (
+        np.bincount(banks[is_new], minlength=len(words) * BANKS).reshape(-1, BANKS).max(axis=1)
+    )
+    return turns
 
 
 def _reach(problem: Problem, axis: int, outputs: int) -> int:

@@ -70,9 +70,9 @@ def _promising_tilings(problem: Problem) -> list[WindowedTiling]:
 def _workspace(problem: Problem, splits: int) -> reduction.Workspace:
     """A tile's taps run on from one channel to the next. They or the outputs must be innermost."""
     group, out, channel, *kernel = problem.weight_strides
-    tap = min(stride for stride, size in zip(kernel, problem.kernel, strict=True) if size > 1)
-    in_order = (tap * prod(problem.kernel[axis + 1 :]) for axis in range(3))
-    if all(size == 1 or a == b for size, a, b in zip(problem.kernel, kernel, in_order, strict=True)):
+    long_axes = [axis for axis in range(3) if problem.kernel[axis] > 1]
+    tap = kernel[long_axes[-1]]
+    if all(kernel[axis] == tap * prod(problem.kernel[axis + 1 :]) for axis in long_axes):
         if tap == 1 and (channel == problem.taps or problem.in_channels == 1):
             shape = (problem.groups, problem.out_channels, problem.in_channels * problem.taps, 1, 1, 1)
             return reduction.Workspace("weight", shape, (group, out, 1, 0, 0, 0), splits)

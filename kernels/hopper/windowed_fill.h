@@ -37,7 +37,8 @@ INLINE void load_dy(Pipeline *pipeline, __local uchar *stage, const __global uch
     // In the order of the axes in windowed.py.
     int pixel = (STEP_HEIGHT > 1 ? at.line * OUT_WIDTH : at.column) + 16 * slice;
     const int start[5] = {pixel, first_output(task), at.sample, at.depth, STEP_HEIGHT > 1 ? 0 : at.line};
-    if (slice < SLICES) load_box(pipeline, block, stage + slice * SLICE_BYTES, maps + (slice >= WIDE_SLICES) * TENSOR_MAP_BYTES, start);
+    maps += slice < WIDE_SLICES ? 0 : TENSOR_MAP_BYTES;
+    if (slice < SLICES) load_box(pipeline, block, stage + slice * SLICE_BYTES, maps, start);
 }
 
 // As the TMA would: a swizzled row for each channel, with zeros after the last pixel.
@@ -54,7 +55,8 @@ INLINE void copy_block(__local uchar *block, const __global ushort *dy, const in
 }
 
 INLINE void copy_dy(__local uchar *stage, const __global ushort *dy, Task task, Corner at, uint thread) {
-    dy += at.sample * DY_SAMPLE_STRIDE + first_output(task) * DY_CHANNEL_STRIDE + at.depth * DY_DEPTH_STRIDE + at.line * DY_LINE_STRIDE + at.column;
+    dy += at.sample * DY_SAMPLE_STRIDE + first_output(task) * DY_CHANNEL_STRIDE;
+    dy += at.depth * DY_DEPTH_STRIDE + at.line * DY_LINE_STRIDE + at.column;
     int pixels = min(STEP_HEIGHT, OUT_HEIGHT - at.line) * min(STEP_WIDTH, OUT_WIDTH - at.column);
     int channels = OUT_CHANNELS % MMA_COLUMNS ? min(MMA_COLUMNS, OUT_CHANNELS - task.column * MMA_COLUMNS) : MMA_COLUMNS;
     UNROLL for (int slice = 0; slice < SLICES; slice += ROW_BYTES(slice) / 32)

@@ -4,7 +4,8 @@
 
 INLINE int tap_offset(Task task, uint row) {
     uint tap = task.row * TILE_TAPS + row, plane = tap / PLANE_TAPS - first_plane(task.row);
-    return plane * PLANE_PITCH + tap % PLANE_TAPS / KERNEL_WIDTH * DILATION_HEIGHT * LINE_PITCH + tap % KERNEL_WIDTH * DILATION_WIDTH + WINDOW_LEAD;
+    uint line = tap % PLANE_TAPS / KERNEL_WIDTH * DILATION_HEIGHT, column = tap % KERNEL_WIDTH * DILATION_WIDTH;
+    return plane * PLANE_PITCH + line * LINE_PITCH + column + WINDOW_LEAD;
 }
 
 // Of the pixel `own` after `first`, less `own` strides. That is a constant unless these eight pixels cross the end of
@@ -17,23 +18,25 @@ INLINE int pixel_offset(const int first, uint own) {
     return exists ? offset : 0;
 }
 
-// From so many blocks of 64 outputs on.
-INLINE Descriptor dy_slice(const __local uchar *stage, const int slice, int block) {
-    const int within = slice < WIDE_SLICES ? slice % 4 : 0;
-    return moved(descriptor(stage + 64 * block * ROW_BYTES(slice), 0, 8 * ROW_BYTES(slice), ROW_BYTES(slice)), (slice - within) * SLICE_BYTES + within * 32);
+// From a chunk of 64 outputs on.
+INLINE Descriptor dy_slice(const __local uchar *stage, const int slice, int chunk) {
+    const int row_bytes = ROW_BYTES(slice), within = slice < WIDE_SLICES ? slice % 4 : 0;
+    Descriptor rows = descriptor(stage + 64 * chunk * row_bytes, 0, 8 * row_bytes, row_bytes);
+    return moved(rows, (slice - within) * SLICE_BYTES + within * 32);
 }
 
-INLINE uint bias_block(Task task, int warpgroup) { return (uint)(task.row * OUT_BLOCKS + warpgroup) % CHUNKS; }
+INLINE uint bias_chunk(Task task, int warpgroup) { return (uint)(task.row * OUT_BLOCKS + warpgroup) % CHUNKS; }
 
 INLINE BiasShare bias_share(Task task, int warpgroup) {
     uint turn = (uint)(task.row * OUT_BLOCKS + warpgroup) / CHUNKS;
     int first = task.column * MMA_COLUMNS;
-    return (BiasShare){turn < BIAS_TURNS, turn, first + 64 * bias_block(task, warpgroup), min(first + MMA_COLUMNS, OUT_CHANNELS)};
+    return (BiasShare){turn < BIAS_TURNS, turn, first + 64 * bias_chunk(task, warpgroup), min(first + MMA_COLUMNS, OUT_CHANNELS)};
 }
 
-INLINE void sum_stage(float *accumulators, const __local uchar *stage, int block, const __local uchar *ones) {
+INLINE void sum_stage(float *accumulators, const __local uchar *stage, int chunk, const __local uchar *ones) {
     wgmma_fence();
-    UNROLL for (int slice = 0; slice < SLICES; slice++) wgmma_8(accumulators, dy_slice(stage, slice, block), descriptor(ones, 0, 1024, 128));
+    UNROLL for (int slice = 0; slice < SLICES; slice++)
+        wgmma_8(accumulators, dy_slice(stage, slice, chunk), descriptor(ones, 0, 1024, 128));
     wgmma_commit();
 }
 
@@ -46,7 +49,7 @@ INLINE void multiply_step(float *accumulators, float *bias, Pipeline *pipeline, 
     int taps[2] = {tap_offset(task, row) + own * STRIDE_WIDTH, tap_offset(task, row + 8) + own * STRIDE_WIDTH};
     wait_full(pipeline);
     if (!DY_BY_TMA) fence_for_wgmma();
-    if (is_turn(bias_share(task, warpgroup), step)) sum_stage(bias, stage, bias_block(task, warpgroup), shared + ONES_OFFSET);
+    if (is_turn(bias_share(task, warpgroup), step)) sum_stage(bias, stage, bias_chunk(task, warpgroup), shared + ONES_OFFSET);
     // Each slice is gathered while the one before is multiplied.
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
         uint gathered[4];

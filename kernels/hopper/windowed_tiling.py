@@ -33,7 +33,7 @@ class WindowedTiling:
         self.consumer_threads = 128 * warpgroups
         self.promotion_steps = UNSPLIT_WGMMAS_PER_PROMOTION // window.slices
         self.bias_turns = min(MOST_BIAS_TURNS, self.rows * warpgroups // ceil_div(mma_columns, 64))
-        """None if the outputs have more blocks than their tiles have warpgroups."""
+        """Zero if the outputs have more chunks of 64 than their tiles have warpgroups."""
         plane_taps = problem.kernel[1] * problem.kernel[2]
         self.planes = ceil_div(plane_taps - gcd(plane_taps, tile_taps) + tile_taps, plane_taps)
         """The most that a tile meets."""

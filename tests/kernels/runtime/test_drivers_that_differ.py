@@ -50,7 +50,7 @@ def test_wgmma_is_declined_before_cuda_12_5(driver, works):
 def test_pocl_on_an_nvidia_card_gets_no_inline_ptx():
     traits = traits_of(card(POCL_PLATFORM, "6.0"))
     offered, _ = selector.offers(DENSE, traits)
-    assert traits.nvidia_generation == 0 and not offered.keys() & {"wgmma", "mma", "gathered"}
+    assert traits.nvidia_generation == 0 and not offered.keys() & {"wgmma", "windowed", "mma", "gathered"}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
