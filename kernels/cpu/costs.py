@@ -14,8 +14,6 @@ from gradw.kernels.traits import Traits
 
 CYCLES_PER_SECOND = 2.5e9
 """Not the device's clock, which some drivers read anew each run, and others do not know."""
-CACHE_LINES = 8192
-"""The lines of L2 cache that a core can count on."""
 
 TASK = 600
 K_BLOCK = 600
@@ -69,9 +67,9 @@ class Reading(NamedTuple):
 
 
 class Costs:
-    def __init__(self, blocking: Blocking, tile_columns: int) -> None:
+    def __init__(self, blocking: Blocking, tile_columns: int, cache_lines: int) -> None:
         self.blocking = blocking
-        self.tile_columns = tile_columns
+        self.tile_columns, self.cache_lines = tile_columns, cache_lines
         gemm = blocking.gemm
         self._left = self._panel(gemm.rows, blocking.rows)
         self._right = self._panel(gemm.columns, blocking.columns)
@@ -95,7 +93,7 @@ class Costs:
         column_runs, column_lines = _memory(gemm.columns, self._readings[1], block.columns * block.groups)
         lines = row_lines + column_lines
         per_k_block += LINE * lines + SEEK * (row_runs + column_runs)
-        per_k_block += SPILL * max(lines + sum(blocking.regions(block)) - CACHE_LINES, 0)
+        per_k_block += SPILL * max(lines + sum(blocking.regions(block)) - self.cache_lines, 0)
         return TASK + ceil_div(blocking.k_blocks, splits) * per_k_block + units * ending
 
     def _panel(self, operand: GemmOperand, packing: Packing) -> float:

@@ -21,7 +21,9 @@ MOST_PIXELS = 2 * MOST_TERMS
 """In a K block. The bias adds them in two accumulators."""
 K_BLOCK_EDGES = (MOST_TERMS, 32, 16, 8)
 """Long rows read memory best, and square K blocks have the least halo."""
-MOST_SCRATCH_BYTES = 1 << 20
+MOST_SCRATCH_BYTES = 3 << 19
+SPARE_CACHE_BYTES = 1 << 19
+"""Of the L2, which PoCL gives as its local memory. A core can count on the rest, and on this much at least."""
 MOST_SPARE_SPLITS = 64
 SPLIT_SHARE = 0.015
 """The share of the time that may go to splits which only more cores would need."""
@@ -33,13 +35,16 @@ class Core(NamedTuple):
     terms: int
     """The most in a K block. With narrow register tiles, a column's panel must stay in the L1 cache."""
     scratch_vectors: int
+    cache_lines: int
 
     @classmethod
     def of(cls, traits: Traits) -> "Core":
         scratch_vectors = min(traits.local_bytes, MOST_SCRATCH_BYTES) // VECTOR_BYTES
+        cache_bytes = min(max(traits.local_bytes - SPARE_CACHE_BYTES, SPARE_CACHE_BYTES), MOST_SCRATCH_BYTES)
+        sizes = scratch_vectors, cache_bytes // VECTOR_BYTES
         if traits.vector_width >= LANES:
-            return cls(LANES, 4, MOST_TERMS, scratch_vectors)
-        return cls(LANES // 2, 1, MOST_TERMS // 2, scratch_vectors)
+            return cls(LANES, 4, MOST_TERMS, *sizes)
+        return cls(LANES // 2, 1, MOST_TERMS // 2, *sizes)
 
 
 class Partition(NamedTuple):
@@ -90,7 +95,9 @@ def _options(gemm: Gemm, core: Core, taps: Quad) -> list[Option]:
         k_blocks = sorted({_k_block(gemm, terms, edge) for edge in K_BLOCK_EDGES} - seen)
         seen.update(k_blocks)
         blockings = (Blocking(gemm, k_block, taps) for k_block in k_blocks if prod(k_block) <= MOST_PIXELS)
-        models = (costs.Costs(b, core.tile_columns) for b in blockings if b.terms <= MOST_TERMS)
+        models = (
+            costs.Costs(b, core.tile_columns, core.cache_lines) for b in blockings if b.terms <= MOST_TERMS
+        )
         found = [option for model in models if (option := _option(model, core))]
         options += found
         least = min((option.cycles for option in found), default=inf)

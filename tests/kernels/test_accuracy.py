@@ -11,7 +11,7 @@ from gradw.kernels.selector import FAMILIES
 from tests.kernels import harness
 from tests.kernels.problems import make_problem, usual_layers
 
-LARGEST = float(np.finfo(np.float32).max)
+LARGEST = {"float32": float(np.finfo(np.float32).max), "bfloat16": float.fromhex("0x1.FEp127")}
 SMALL_LAYERS = [make_problem(1, (1, 32, 16), bias="dy")]
 
 
@@ -23,6 +23,7 @@ def case(request):
     traits = replace(device.traits, compute_units=1)
     is_slow = device.overrides or family in ("direct", "cpu_small", "gpu_small")
     layers = [*SMALL_LAYERS, *reversed(usual_layers("float32", "first")), *usual_layers("float32", "last")]
+    layers += usual_layers("bfloat16", "first")  # which has the same range, for a family of 16-bit types
     for layer in layers:
         problem = replace(layer, samples=ceil_div(1 << 12 if is_slow else 1 << 16, layer.terms))
         if harness.plans_of(family, problem, traits):
@@ -55,10 +56,10 @@ def test_data_of_one_sign(case):
 def test_the_largest_finite_values_stay_finite(case):
     if case[2].kernel == "cpu_winograd":
         pytest.skip("its transforms add inputs before multiplying")
-    random = np.random.default_rng(0)
+    random, largest = np.random.default_rng(0), LARGEST[case[1].x.dtype]
     found = errors(
         case,
-        lambda shape: random.choice([-LARGEST, LARGEST], shape),
+        lambda shape: random.choice([-largest, largest], shape),
         lambda shape: 1e-6 * random.random(shape),
     )
     assert all(error <= 2 * ERROR_BOUNDS["float32"] for error in found), found
