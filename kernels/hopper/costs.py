@@ -29,6 +29,8 @@ class Costs(NamedTuple):
     l2_bytes_per_clock: float = 88.2
     straddling: float = 2.34
     """The cost of a row that lies across two cache lines."""
+    late_straddling: float = 1.25
+    """The same in a head with late boxes, whose copies take only the sectors that they need."""
     issue_clocks: float = 73.2
     """For a loader warp to issue one TMA copy."""
     loader_clocks: float = 247
@@ -112,6 +114,8 @@ def step_clocks(tiling: Tiling, costs: Costs = FITTED) -> float:
 
 def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> float:
     tiling, operands, tasks = schedule.tiling, schedule.tiling.operands, schedule.tasks
+    if schedule.has_late_boxes and tasks.steps <= schedule.head_stages:
+        costs = costs._replace(straddling=costs.late_straddling)
     bandwidth, chunks = traits.bytes_per_second, tiling.warpgroups * tiling.mma_columns / 64
     steps, waves, stores = tasks.most_steps, tasks.waves, ceil_div(tasks.total, tasks.sms)
     promotion = costs.lone_promotion_clocks if tiling.warpgroups == 1 else costs.promotion_clocks

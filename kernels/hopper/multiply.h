@@ -55,6 +55,7 @@ INLINE void multiply_step(float *accumulators, float *bias, Pipeline *pipeline, 
     bool staggers = STAGGERS && task.is_last;
     if (staggers && warpgroup > 0 && step + min(task.end - task.first, STAGES - 1u) == task.end) wait_for_lead();
     wait_full(pipeline);
+    if (LATE_BOXES && warpgroup > 0 && step < HEAD_STAGES) wait_for_phase(late_mbarrier(*pipeline, step), 0);
     if (step < HEAD_STAGES) fence_for_wgmma();
     int stage = pipeline->stage * STAGE_BYTES;
     if (is_turn(bias_share(task, warpgroup), step)) sum_stage(bias, dy + stage, shared + ONES_OFFSET);

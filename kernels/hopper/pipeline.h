@@ -8,14 +8,17 @@ typedef struct {
 
 INLINE Pipeline pipeline_at(__local ulong *mbarriers, int stages) { return (Pipeline){mbarriers, mbarriers + stages, stages, 0, 0}; }
 
+INLINE void init_mbarrier(__local ulong *mbarrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(arrivals) : "memory");
+}
+
 // For the consumers, with a barrier after it. A stage is full after `fillers` arrivals, and empty after `readers`.
 // The warps share out the mbarriers, since one warp's lanes would initialise them one by one.
 INLINE void open_pipeline(Pipeline pipeline, int fillers, int readers) {
     int warp = warp_uniform(get_local_id(0) / 32);
     UNROLL for (int first = 0; first < 2 * pipeline.stages; first += CONSUMER_THREADS / 32)
         if (first + warp < 2 * pipeline.stages && get_local_id(0) % 32 == 0)
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(pipeline.full + first + warp)),
-                         "r"(first + warp < pipeline.stages ? fillers : readers) : "memory");
+            init_mbarrier(pipeline.full + first + warp, first + warp < pipeline.stages ? fillers : readers);
 }
 
 INLINE void advance_stage(Pipeline *pipeline) {
@@ -45,9 +48,9 @@ INLINE void expect_copies(Pipeline pipeline, int stage) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(pipeline.full + stage)) : "memory");
 }
 
-// This thread arrives at the current stage once its `copy_async`s have landed.
-INLINE void arrive_after_copies(Pipeline *pipeline) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(pipeline->full + pipeline->stage)) : "memory");
+// This thread arrives once its `copy_async`s have landed.
+INLINE void arrive_after_copies(__local ulong *mbarrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(mbarrier)) : "memory");
 }
 
 // For the consumers, who make the arrival that the loaders leave out, once all their copies are expected.
@@ -55,6 +58,9 @@ INLINE void arrive_for_head(Pipeline pipeline, uint stages) {
     consumers_barrier();
     if (get_local_id(0) / 32 < stages) arrive(pipeline.full + get_local_id(0) / 32);
 }
+
+// Says that a stage of the head has its late boxes. It is used once, so later tasks find it complete.
+INLINE __local ulong *late_mbarrier(Pipeline pipeline, int stage) { return pipeline.empty + pipeline.stages + stage; }
 
 // This warp is done with the stage that lies `back` before the current one.
 INLINE void release_stage(Pipeline *pipeline, int back) {

@@ -10,7 +10,7 @@ from gradw.kernels.problem import FLOAT_BYTES
 
 CACHED_BYTES = 24 << 20
 """Half of the L2, as each half of the chip keeps its own copy of what all read."""
-MOST_STREAMED_READS = 16
+MOST_STREAMED_READS = 22
 MOST_HEAD_STAGES = 4
 """One for each warp of the smallest tile."""
 
@@ -32,6 +32,11 @@ class TileSchedule(NamedTuple):
         tiling, step = self.tiling, self.tiling.step
         can_copy = tiling.operands.is_plain_product and step.samples == step.terms and not self.tasks.stream_k
         return min(MOST_HEAD_STAGES, tiling.stages) if can_copy else 0
+
+    @property
+    def has_late_boxes(self) -> bool:
+        """In the head. A split sum is long, and bound by loads that would then start later."""
+        return self.head_stages > 0 and self.tiling.staggers and self.tasks.most_splits == 1
 
     @property
     def streams_inputs(self) -> bool:

@@ -56,7 +56,7 @@ void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __g
                     __global float *partials, __global float *bias_partials, EPILOGUES) {
     __local uchar shared[SHARED_BYTES] __attribute__((aligned(1024)));
     __local uchar map_drafts[2 * TENSOR_MAP_BYTES] __attribute__((aligned(TENSOR_MAP_BYTES)));
-    __local ulong mbarriers[2 * (STAGES + RAW_STAGES)];
+    __local ulong mbarriers[2 * (STAGES + RAW_STAGES) + HEAD_STAGES];
     start_with_registers(START_REGISTERS);
     Pipeline operands = pipeline_at(mbarriers, STAGES), raw = pipeline_at(mbarriers + 2 * STAGES, RAW_STAGES);
 
@@ -84,9 +84,12 @@ void wgmma_gradient(const __global uchar *x, __global uint4 *packed_x, const __g
     } else {
         open_pipeline(operands, CONVERTS ? REFORMATTING_WARPS : 1, CONSUMER_THREADS / 32);
         open_pipeline(raw, 1, REFORMATTING_WARPS);
+        if (LATE_BOXES && get_local_id(0) % 32 == 0 && get_local_id(0) / 32 < HEAD_STAGES)
+            init_mbarrier(late_mbarrier(operands, get_local_id(0) / 32), CONSUMER_THREADS - 128);
         write_ones(shared);
         finish_setup();
-        if (HEAD_STAGES) arrive_for_head(operands, copy_head(operands, shared, x, dy, batch));
+        if (HEAD_STAGES) arrive_for_head(operands, copy_head(operands, shared, x, dy, batch, false));
+        if (LATE_BOXES && get_local_id(0) >= 128) copy_head(operands, shared, x, dy, batch, true);
         claim_registers(CONSUMER_REGISTERS);
         Epilogue weights = OPEN_EPILOGUE(weight), bias = OPEN_EPILOGUE(bias);
         multiply_tasks(operands, shared, batch, counters, handed, partials, bias_partials, &weights);

@@ -197,6 +197,7 @@ def _role_macros(schedule: TileSchedule) -> dict[str, int | str]:
         "HELD_WORDS": pack.HELD_WORDS,
         "STAGGERS": tiling.staggers,
         "HEAD_STAGES": schedule.head_stages,
+        "LATE_BOXES": schedule.has_late_boxes,
         "STREAMS_INPUTS": schedule.streams_inputs,
         **registers.macros(),
     }

@@ -32,7 +32,7 @@ INLINE void fill_tasks(Pipeline pipeline, __local uchar *shared, Inputs inputs, 
             __local uchar *stage = shared + pipeline.stage * STAGE_BYTES;
             fill_stage(&pipeline, stage, inputs, task, task.split + step * batch.splits, this_thread() % PRODUCER_THREADS);
             warp_barrier();  // keeps the loop in uniform registers
-            arrive_after_copies(&pipeline);
+            arrive_after_copies(pipeline.full + pipeline.stage);
             advance_stage(&pipeline);
         }
     }

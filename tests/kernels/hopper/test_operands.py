@@ -29,6 +29,11 @@ CASES = {
     "a head and more tasks": (GROUPED_ROWS, "unpacked float16, 1x1 of 64x72, step 64x1x1, split 2"),
     "tf32 convolution": (replace(CONVOLUTION, math="tf32"), "packed tf32, 2x1 of 64x152 sharing"),
     "all steps in the head": (GROUPED_ROWS, "unpacked float16, 3x1 of 64x72, step 64x1x1, split 4"),
+    "late boxes of dy": (WIDE_ROWS, "unpacked float16, 3x1 of 64x128, step 64x1x1, split 1"),
+    "late boxes of x, and more tasks": (
+        GROUPED_ROWS,
+        "unpacked float16, 1x2 of 64x64, step 64x1x1, split 1",
+    ),
     "rows, packed": (ROWS, "packed bfloat16 x6, 1x2"),
     "bf16x3 rows": (replace(ROWS, math="bf16x3"), "converted bfloat16 x3, 1x2"),
     "tf32 rows": (replace(ROWS, math="tf32"), "converted tf32, 2x1 of 64x104"),

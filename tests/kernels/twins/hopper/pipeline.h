@@ -13,6 +13,8 @@ typedef struct {
 
 #define release_stage(pipeline, back)
 #define expect_copies(pipeline, stage)
+#define arrive_after_copies(mbarrier)
+#define wait_for_phase(mbarrier, phase)
 
 INLINE void advance_stage(Pipeline *pipeline) { pipeline->stage = ++pipeline->step % pipeline->stages; }
 

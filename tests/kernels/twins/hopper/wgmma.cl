@@ -42,7 +42,8 @@ __kernel void multiplying(PARAMETERS) {
     Pipeline operands = {notes, shared, box_maps, STAGES, 0, 0}, raw = {notes, shared, box_maps, RAW_STAGES, 0, 0};
     if (get_local_id(0) < BOXES) box_maps[get_local_id(0)] = 0;
     write_ones(shared);
-    if (HEAD_STAGES) operands.head_stages = copy_head(operands, shared, x, dy, batch);
+    if (HEAD_STAGES) operands.head_stages = copy_head(operands, shared, x, dy, batch, false);
+    if (LATE_BOXES && get_local_id(0) >= 128) copy_head(operands, shared, x, dy, batch, true);
     barrier(CLK_LOCAL_MEM_FENCE);
     load_tasks(get_local_id(0), CONVERTS ? raw : operands, shared, maps, batch, counters);
     Epilogue weights = OPEN_EPILOGUE(weight);
