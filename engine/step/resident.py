@@ -16,6 +16,7 @@ from gradw.engine.step.opencl_backend import OpenclBackend
 from gradw.engine.step.report import LayerReport, layer_reports
 from gradw.engine.step.work import CLIP_EPSILON, Group, Paths, Step, Term, list_work
 from gradw.kernels.coefficients import DeviceRule
+from gradw.kernels.norms import Norms
 from gradw.kernels.runtime.device import Buffer, Device
 from gradw.kernels.runtime.epilogues import FusedUpdate, ParameterBuffers, Sum
 from gradw.kernels.runtime.update import Piece, Updater, type_code
@@ -67,10 +68,35 @@ class ResidentStep:
     ) -> Callable[[], list[LayerReport]]:
         """What it returns waits for the device, and raises if anything was not finite."""
         rules = {path: update.rule.on_device(step.grad_scale) for path, update in step.updates.items()}
-        updater = self._updater(next(iter(rules.values())).name)
-        statistics = updater.new_statistics()
         choices: dict[str, list[Choice]] = {}
         fused: dict[str, FusedUpdate] = {}
+        apart = []
+        for group, terms in self._groups:
+            if step.clip_norm is None and _can_fuse(group, step):
+                fused |= self._fuse(terms[0], rules, transitions, choices)
+            else:
+                apart.append((group, terms))
+        read_norms = self._sum_and_update(apart, step, rules, transitions, choices) if apart else dict
+        self._device.queue.flush()
+
+        def reports() -> list[LayerReport]:
+            with self._backend.working():
+                norms = read_norms() | {path: each.read_norms() for path, each in fused.items()}
+            consequence = "so the parameters are spoilt" if in_place else "so this result must not be used"
+            return layer_reports(step, norms, choices, consequence)
+
+        return reports
+
+    def _sum_and_update(
+        self,
+        groups: list[tuple[Group, list[_Term]]],
+        step: Step,
+        rules: Mapping[str, DeviceRule],
+        transitions: Mapping[str, Transition],
+        choices: dict[str, list[Choice]],
+    ) -> Callable[[], dict[str, Norms]]:
+        updater = self._updater(next(iter(rules.values())).name)
+        statistics = updater.new_statistics()
         waiting: dict[str, Buffer] = {}
         clip_factor = None
 
@@ -78,10 +104,7 @@ class ResidentStep:
             piece = self._piece(updater, path, step)
             updater.update(piece, rules[path], gradient, clip_factor, *transitions[path], statistics)
 
-        for group, terms in self._groups:
-            if step.clip_norm is None and _can_fuse(group, step):
-                fused |= self._fuse(terms[0], rules, transitions, choices)
-                continue
+        for group, terms in groups:
             for (path,), total in self._sums(group, terms, updater, choices).items():
                 if step.clip_norm is None:
                     update(path, total.values)
@@ -94,17 +117,7 @@ class ResidentStep:
             clip_factor = updater.clip_factor(statistics, step.clip_norm, CLIP_EPSILON)
             for path, gradient in waiting.items():
                 update(path, gradient)
-        self._device.queue.flush()
-
-        def reports() -> list[LayerReport]:
-            with self._backend.working():
-                norms = updater.read_norms(statistics) | {
-                    path: each.read_norms() for path, each in fused.items()
-                }
-            consequence = "so the parameters are spoilt" if in_place else "so this result must not be used"
-            return layer_reports(step, norms, choices, consequence)
-
-        return reports
+        return lambda: updater.read_norms(statistics)
 
     def _sums(
         self,

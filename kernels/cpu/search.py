@@ -23,7 +23,7 @@ K_BLOCK_EDGES = (MOST_TERMS, 32, 16, 8)
 """Long rows read memory best, and square K blocks have the least halo."""
 MOST_SCRATCH_BYTES = 3 << 19
 SPARE_CACHE_BYTES = 1 << 19
-"""Of the L2, which PoCL gives as its local memory. A core can count on the rest, and on this much at least."""
+"""Of the L2, which is PoCL's local memory. A core can count on the rest, and on this much at least."""
 MOST_SPARE_SPLITS = 64
 SPLIT_SHARE = 0.015
 """The share of the time that may go to splits which only more cores would need."""
