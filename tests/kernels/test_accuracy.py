@@ -1,4 +1,7 @@
-"""The default arithmetic is as accurate as float32, in every family, on data that could show otherwise."""
+"""The default arithmetic is as accurate as float32, in every family, on data that could show otherwise.
+
+A family that takes only 16-bit tensors gets bfloat16, which has the same range, and is held to their bound.
+"""
 
 from dataclasses import replace
 
@@ -6,7 +9,6 @@ import numpy as np
 import pytest
 
 from gradw.kernels.plan import ceil_div
-from gradw.kernels.problem import ERROR_BOUNDS
 from gradw.kernels.selector import FAMILIES
 from tests.kernels import harness
 from tests.kernels.problems import make_problem, usual_layers
@@ -23,7 +25,7 @@ def case(request):
     traits = replace(device.traits, compute_units=1)
     is_slow = device.overrides or family in ("direct", "cpu_small", "gpu_small")
     layers = [*SMALL_LAYERS, *reversed(usual_layers("float32", "first")), *usual_layers("float32", "last")]
-    layers += usual_layers("bfloat16", "first")  # which has the same range, for a family of 16-bit types
+    layers += usual_layers("bfloat16", "first")
     for layer in layers:
         problem = replace(layer, samples=ceil_div(1 << 12 if is_slow else 1 << 16, layer.terms))
         if harness.plans_of(family, problem, traits):
@@ -44,13 +46,13 @@ def errors(case, draw_x, draw_dy):
 def test_zero_mean_data_of_any_size(case, x_scale, dy_scale):
     normal = np.random.default_rng(0).standard_normal
     found = errors(case, lambda shape: x_scale * normal(shape), lambda shape: dy_scale * normal(shape))
-    assert all(error <= ERROR_BOUNDS["float32"] for error in found), found
+    assert all(error <= case[1].error_bound for error in found), found
 
 
 def test_data_of_one_sign(case):
     uniform = np.random.default_rng(0).random
     found = errors(case, uniform, uniform)
-    assert all(error <= 2 * ERROR_BOUNDS["float32"] for error in found), found
+    assert all(error <= 2 * case[1].error_bound for error in found), found
 
 
 def test_the_largest_finite_values_stay_finite(case):
@@ -62,7 +64,7 @@ def test_the_largest_finite_values_stay_finite(case):
         lambda shape: random.choice([-largest, largest], shape),
         lambda shape: 1e-6 * random.random(shape),
     )
-    assert all(error <= 2 * ERROR_BOUNDS["float32"] for error in found), found
+    assert all(error <= 2 * case[1].error_bound for error in found), found
 
 
 def test_data_that_cancels(case):
