@@ -70,7 +70,9 @@ def report(traits: Traits, columns: tuple[str, ...]) -> int:
 
 @click.command(help=__doc__)
 @click.option("--device", "kind", type=click.Choice(["gpu", "cpu"]), required=True)
-@click.option("--column", "columns", multiple=True, default=["float32-first", "float16-last"])
+@click.option(
+    "--column", "columns", multiple=True, default=["float32-first", "float16-first", "float16-last"]
+)
 def main(kind: str, columns: tuple[str, ...]) -> None:
     device = discovery.choose(kind).device
     if device is None:
