@@ -1,7 +1,6 @@
 """Gradients and steps on arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -33,19 +32,27 @@ from gradw.kernels.runtime.device import DriverError
 
 MOST_REMEMBERED_SHAPES = 256
 
+_Reports = list[LayerReport] | Callable[[], list[LayerReport]]
+"""Or a way to wait for them."""
 
-@dataclass(frozen=True, repr=False)
+
 class StepResult:
-    parameters: dict[str, Any]
-    """All that were given, in their own types. Those that changed are new, unless the step was in place."""
-    state: dict[str, State[Any]]
-    """For the next step."""
-    _read_layers: Callable[[], list[LayerReport]]
+    def __init__(
+        self,
+        parameters: dict[str, Any],
+        state: dict[str, State[Any]],
+        layers: _Reports,
+    ) -> None:
+        self.parameters = parameters
+        """All that were given, in their own types. Those that changed are new, unless it was in place."""
+        self.state = state
+        """For the next step."""
+        self._layers = layers
 
     @cached_property
     def layers(self) -> list[LayerReport]:
         """For parameters on the device, reading this waits for the step, and raises its `NotFiniteError`."""
-        return self._read_layers()
+        return self._layers() if callable(self._layers) else self._layers
 
     def __repr__(self) -> str:
         return f"StepResult(layers={self.layers!r})"
@@ -164,8 +171,8 @@ class Engine:
                 result = self._step_from_host(step, tensors, in_place)
         finally:
             binding.fitted.detach()
-        new_parameters, new_states, read_layers = result
-        return StepResult({**parameters, **new_parameters}, {**states, **new_states}, read_layers)
+        new_parameters, new_states, reports = result
+        return StepResult({**parameters, **new_parameters}, {**states, **new_states}, reports)
 
     def _step_from_host(self, step: Step, tensors: Mapping[str, Tensor], in_place: bool) -> "_Stepped":
         if in_place and (frozen := [key for key, tensor in tensors.items() if not tensor.is_writable]):
@@ -175,7 +182,7 @@ class Engine:
         output = MemoryOutput(step)
         reports = run_step(step, self._options, output)
         new = {key: tensors[key].like_given(parts[VALUES], in_place) for key, parts in output.arrays.items()}
-        return new, output.states(), reports.copy
+        return new, output.states(), reports
 
     def _step_on_device(
         self, step: Step, tensors: Mapping[str, Tensor], binding: _Binding, in_place: bool
@@ -211,7 +218,7 @@ class Engine:
         return binding
 
 
-_Stepped = tuple[dict[str, Any], dict[str, State[Any]], Callable[[], list[LayerReport]]]
+_Stepped = tuple[dict[str, Any], dict[str, State[Any]], _Reports]
 
 
 def _tensors(layers: Sequence[Layer], parameters: Mapping[str, Any]) -> dict[str, Tensor]:
