@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gradw.kernels.hopper.schedule import CACHED_BYTES, TileSchedule
+from gradw.kernels.hopper.tasks import Tasks
 from gradw.kernels.hopper.tiling import Tiling
 from gradw.kernels.plan import LAUNCH_SECONDS, ceil_div
 from gradw.kernels.traits import Traits
@@ -120,7 +121,7 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
     steps, waves, stores = tasks.most_steps, tasks.waves, ceil_div(tasks.total, tasks.sms)
     promotion = costs.lone_promotion_clocks if tiling.warpgroups == 1 else costs.promotion_clocks
     promoting = (steps - 1) // tiling.promotion_steps * chunks * promotion
-    idle = 1 - tasks.total / (waves * tasks.sms)
+    idle = tasks.idle_share
     clocks = (steps * step_clocks(tiling, costs) + promoting) * (1 - costs.idle_relief * min(idle, 0.5))
     task, task_bytes = clocks / traits.clock_hz, steps * (tiling.loaded_x_bytes + tiling.loaded_dy_bytes)
     if waves * task > IN_STEP_SECONDS:
@@ -154,7 +155,10 @@ def seconds(schedule: TileSchedule, traits: Traits, costs: Costs = FITTED) -> fl
     if tasks.surplus:
         busy += costs.handover_seconds + costs.handing * store + straying
     if schedule.reduces:
-        busy += costs.barrier_seconds + _reducing_seconds(schedule, bandwidth, costs)
+        early_share = schedule.early_rows * tiling.columns / tiling.tiles
+        busy += costs.barrier_seconds + reducing_seconds(
+            tasks, schedule.weight_bytes, bandwidth, costs, early_share
+        )
     else:
         busy = overlapped(busy, schedule.weight_bytes / (costs.writing_share * bandwidth))
     return LAUNCH_SECONDS + costs.start_seconds + loading_clocks(tiling, costs) / traits.clock_hz + busy
@@ -175,9 +179,12 @@ def _narrow_share(tiling: Tiling) -> float:
     return tiling.operands.is_plain_product * narrow / (problem.out_channels + problem.in_channels)
 
 
-def _reducing_seconds(schedule: TileSchedule, bandwidth: float, costs: Costs) -> float:
-    traffic = (schedule.tasks.splits + 1) * schedule.weight_bytes
-    early = traffic * schedule.early_rows * schedule.tiling.columns / schedule.tiling.tiles
+def reducing_seconds(
+    tasks: Tasks, weight_bytes: int, bandwidth: float, costs: Costs = FITTED, early_share: float = 0
+) -> float:
+    """Packers may take a share of the weights early."""
+    traffic = (tasks.splits + 1) * weight_bytes
+    early = traffic * early_share
     cached = min(traffic - early, CACHED_BYTES)
     uncached = traffic - early - cached + costs.early_reducing * early
     return cached / costs.cached_reducing_rate + uncached / (costs.reducing_share * bandwidth)

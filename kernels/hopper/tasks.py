@@ -60,6 +60,11 @@ class Tasks(NamedTuple):
         return self.total / self.sms if self.surplus else ceil_div(self.total, self.sms)
 
     @property
+    def idle_share(self) -> float:
+        """Of all SMs' time."""
+        return 1 - self.total / (self.waves * self.sms)
+
+    @property
     def most_steps(self) -> int:
         """Of any task."""
         return ceil_div(self.steps, self.splits)

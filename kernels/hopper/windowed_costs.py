@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from gradw.kernels.hopper.costs import FITTED, SHARED_BYTES_PER_CLOCK, overlapped
-from gradw.kernels.hopper.schedule import CACHED_BYTES
+from gradw.kernels.hopper.costs import FITTED, SHARED_BYTES_PER_CLOCK, overlapped, reducing_seconds
 from gradw.kernels.hopper.tasks import Tasks
 from gradw.kernels.hopper.window import ITEM_BYTES, SLICE_TERMS
 from gradw.kernels.hopper.windowed_tiling import WindowedTiling
@@ -73,21 +72,15 @@ def seconds(tiling: WindowedTiling, tasks: Tasks, traits: Traits, costs: Costs =
     problem, bandwidth = tiling.window.problem, traits.bytes_per_second
     columns = tiling.warpgroups * tiling.mma_columns
     promoting = (tasks.most_steps - 1) // tiling.promotion_steps * columns * costs.promotion_clocks
-    idle = 1 - tasks.total / (tasks.waves * tasks.sms)
-    task = (tasks.most_steps * step_clocks(tiling, costs) + promoting) * (
-        1 - costs.idle_relief * min(idle, 0.5)
-    )
+    relief = costs.idle_relief * min(tasks.idle_share, 0.5)
+    task = (tasks.most_steps * step_clocks(tiling, costs) + promoting) * (1 - relief)
     reading = problem.input_bytes / (costs.reading_share * bandwidth)
     stores = ceil_div(tasks.total, tasks.sms) + costs.handing * bool(tasks.surplus)
     storing = stores * 64 * columns * FLOAT_BYTES / costs.store_bytes_per_clock
     busy = overlapped(tasks.waves * task / traits.clock_hz, reading) + storing / traits.clock_hz
     if tasks.most_splits > 1:
-        traffic = (tasks.splits + 1) * problem.weight_count * FLOAT_BYTES
-        cached = min(traffic, CACHED_BYTES)
-        moving = cached / FITTED.cached_reducing_rate + (traffic - cached) / (
-            FITTED.reducing_share * bandwidth
-        )
-        busy += FITTED.barrier_seconds + costs.reducing * moving
+        reducing = reducing_seconds(tasks, problem.weight_count * FLOAT_BYTES, bandwidth)
+        busy += FITTED.barrier_seconds + costs.reducing * reducing
     return LAUNCH_SECONDS + costs.start_seconds + busy
 
 
