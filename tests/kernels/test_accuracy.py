@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from gradw.kernels.plan import ceil_div
+from gradw.kernels.problem import ERROR_BOUNDS
 from gradw.kernels.selector import FAMILIES
 from tests.kernels import harness
 from tests.kernels.problems import make_problem, usual_layers
@@ -52,7 +53,8 @@ def test_zero_mean_data_of_any_size(case, x_scale, dy_scale):
 def test_data_of_one_sign(case):
     uniform = np.random.default_rng(0).random
     found = errors(case, uniform, uniform)
-    assert all(error <= 2 * case[1].error_bound for error in found), found
+    bound = 2 * ERROR_BOUNDS["float32"] if case[1].x.dtype == "float32" else case[1].error_bound
+    assert all(error <= bound for error in found), found
 
 
 def test_the_largest_finite_values_stay_finite(case):
@@ -64,7 +66,7 @@ def test_the_largest_finite_values_stay_finite(case):
         lambda shape: random.choice([-largest, largest], shape),
         lambda shape: 1e-6 * random.random(shape),
     )
-    assert all(error <= 2 * case[1].error_bound for error in found), found
+    assert all(error <= 2 * ERROR_BOUNDS["float32"] for error in found), found
 
 
 def test_data_that_cancels(case):
